@@ -1,0 +1,201 @@
+// Every op that a back end runs. An op is a plain struct of views; fields marked "optional" may be absent.
+//
+// Weights and activations are in the run's compute type (BF16, or FP32 on the CPU) unless a type is named.
+// Parameter gradients are FP32, and ops add to them. Arithmetic is FP32, and the same op on the same inputs
+// gives the same bits. On the GPU, the rows of weights and activations start on 16-byte boundaries.
+#pragma once
+
+#include <variant>
+
+#include "kernels/tensor.h"
+
+// A matrix as a matmul reads it. What an 8-bit operand needs beyond its values, a scale and a copy in the
+// other layout, belongs here, where it leaves the call sites as they are.
+struct Operand {
+    Tensor values;
+    bool transposed = false;
+
+    Operand(Tensor values, bool transposed = false) : values(values), transposed(transposed) {}
+    int64_t rows() const { return transposed ? values.cols : values.rows; }
+    int64_t cols() const { return transposed ? values.rows : values.cols; }
+};
+
+inline Operand transposed(Tensor matrix) { return {matrix, true}; }
+
+// The epilogues: what becomes of a matmul's [m, n] product before it reaches memory.
+namespace epilogue {
+
+// out = product + bias + residual, in the compute type or FP32.
+struct Store {
+    Tensor bias;      // optional, [1, n]
+    Tensor residual;  // optional, [m, n] in out's type; may be `out`
+};
+
+// out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient).
+struct Accumulate {
+    Tensor bias_gradient;  // optional, [1, m]: gains the sum of each row of a
+};
+
+// out = activation(product + bias). If gated, the product is [gates | gated values] and out is [m, n / 2].
+struct Activate {
+    Activation activation;
+    Tensor bias;    // optional, [1, n]
+    Tensor slopes;  // optional output, [m, n]: out's derivative by each element of the product
+};
+
+// out = product * slopes: the way back through Activate. If that was gated, slopes and out are [m, 2 n], and
+// the product multiplies both halves.
+struct TimesSlopes {
+    Tensor slopes;  // may be `out`
+};
+
+}  // namespace epilogue
+
+// out = epilogue(a b), with a [m, k] and b [k, n]. Weights are stored [outputs, inputs].
+struct Matmul {
+    Operand a, b;
+    Tensor out;
+    std::variant<epilogue::Store, epilogue::Accumulate, epilogue::Activate, epilogue::TimesSlopes> epilogue;
+};
+
+// The logits matmul and the cross-entropy of one tile of rows.
+//
+// The gradient of `scale` * sum(losses) by the logits is row_scales[r] * dlogits[r]. Leaving that factor out
+// of the wide matrix lets a back end store exponentials before it knows their sum.
+struct LogitsLoss {
+    Tensor x;           // [rows, width]
+    Tensor weight;      // [padded vocabulary, width]
+    Tensor targets;     // I32 [1, rows]; a negative one is masked, and has zero loss and gradient
+    int64_t vocab;      // later columns are padding, with no probability and zero gradient
+    float scale;        //
+    Tensor losses;      // FP32 [1, rows]
+    Tensor dlogits;     // [rows, padded vocabulary]; only scratch without `row_scales`
+    Tensor row_scales;  // optional, FP32 [1, rows]; absent in evaluation
+};
+
+// out[r] = table[tokens[r]] + position_table[positions[r]]
+struct Embed {
+    Tensor tokens, positions;  // I32 [1, rows]
+    Tensor table;              // [padded vocabulary, width]
+    Tensor position_table;     // optional, [context, width]
+    Tensor out;                // [rows, width]
+};
+
+// dtable[indices[r]] += dout[r], for either of Embed's tables.
+struct EmbedBackward {
+    Tensor indices;  // I32 [1, rows]
+    Tensor dout;     // [rows, width]
+    Tensor dtable;   // FP32 [entries, width]
+};
+
+enum class NormKind : uint8_t { layer, rms };
+
+struct Norm {
+    NormKind kind;
+    float epsilon;
+    Tensor x;     // [rows, width]
+    Tensor gain;  // [1, width]
+    Tensor bias;  // optional, [1, width]
+    Tensor out;   // [rows, width]
+};
+
+// Takes each row's statistics from x again, which costs no memory traffic.
+struct NormBackward {
+    NormKind kind;
+    float epsilon;
+    Tensor x, gain, dout;
+    Tensor dresidual;  // optional, [rows, width]: added to dx
+    Tensor dx;         // may be `dresidual` or `dout`
+    Tensor dgain;      // FP32 [1, width]
+    Tensor dbias;      // optional, FP32 [1, width]
+    Tensor dx_sums;    // optional, FP32 [1, width]: gains dx's column sums, the gradient of a bias added to x
+};
+
+// Rotary positions on the query and key heads, each after its own RMSNorm where gains are given.
+// Element i of a head turns with element i + head_size / 2.
+struct Rotary {
+    Tensor x;                     // [rows, (query heads + key heads) * head_size]
+    int64_t query_heads;          //
+    Tensor positions;             // I32 [1, rows]
+    Tensor angles;                // FP32 [context, head_size]: a position's cosines, then its sines
+    Tensor query_gain, key_gain;  // optional, [1, head_size]
+    float epsilon;                //
+    Tensor out;                   // like x; may be x
+};
+
+struct RotaryBackward {
+    Rotary forward;                 // its `out` is not read, nor is x without gains
+    Tensor dx;                      // arrives as the gradient of out, and leaves as that of x
+    Tensor dquery_gain, dkey_gain;  // FP32 [1, head_size], where there are gains
+};
+
+// Causal attention with scores scaled by 1 / sqrt(head_size). The rows are whole sequences, end to end.
+struct Attention {
+    Tensor q;           // [rows, heads * head_size]
+    Tensor k, v;        // [rows, key/value heads * head_size]; consecutive query heads share one
+    int64_t length;     // tokens in a sequence
+    int64_t head_size;  // a multiple of 8, up to 128
+    Tensor documents;   // optional, I32 [rows, 2]: where in its sequence a token's document begins and ends
+    Tensor out;         // like q
+    Tensor log_sums;    // FP32, shaped by `attention_statistics`; its contents are the back end's own
+};
+
+// The shape of a tensor that holds one number for each query and head, padded so that tiles load whole.
+struct StatisticsShape {
+    int64_t rows, cols;
+};
+constexpr StatisticsShape attention_statistics(int64_t sequences, int64_t heads, int64_t length) {
+    return {sequences * heads, round_up(length, 128)};
+}
+
+struct AttentionBackward {
+    Attention forward;  // as it ran
+    Tensor dout;
+    Tensor dq, dk, dv;
+    Tensor deltas;  // scratch, like log_sums
+};
+
+// Attention for generation: row r is the token at positions[r], and sees the cache up to and including it.
+struct CachedAttention {
+    Tensor q;             // [rows, heads * head_size]
+    Tensor keys, values;  // [context, key/value heads * head_size], already holding these rows' own
+    Tensor positions;     // I32 [1, rows]
+    int64_t head_size;
+    Tensor out;  // like q
+};
+
+// to[to_rows[i]] = scales[i] * from[from_rows[i]], between any two floating types: a gather, a scatter, a cast.
+struct CopyRows {
+    Tensor from, to;            // may be the same where no row moves
+    Tensor from_rows, to_rows;  // optional, I32 [1, count]; absent means row i
+    Tensor scales;              // optional, FP32 [1, count]
+};
+
+struct Zero {
+    Tensor out;  // contiguous
+};
+
+// total[0] += the sum of x's elements, or of their squares.
+struct Sum {
+    Tensor x;  // FP32, contiguous
+    bool squares;
+    Tensor total;  // FP32 [1, 1]
+};
+
+// One fused pass of clipping and AdamW over a flat range. Changes nothing if the norm is not finite.
+struct AdamW {
+    AdamWSettings settings;
+    Tensor updates;       // I32 [1, 1]: how many earlier steps were applied; see CountUpdate
+    Tensor squared_norm;  // FP32 [1, 1], of the whole model's gradient
+    float clip;           // the largest norm that is left unscaled; zero for no clipping
+    Tensor gradients, master, mean, variance;  // FP32 [1, n]
+    Tensor weights;                            // optional, [1, n]: receives master in its own type
+};
+
+// Ends an optimizer step: counts it unless it was skipped. The host need not wait to learn which.
+struct CountUpdate {
+    Tensor updates, squared_norm;
+};
+
+using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotaryBackward,
+                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, AdamW, CountUpdate>;

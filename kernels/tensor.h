@@ -1,0 +1,60 @@
+// A tensor is a view of a row-major matrix in some back end's memory. It owns nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/error.h"
+#include "kernels/scalar.h"
+
+enum class Type : uint8_t { f32, bf16, i32 };
+
+constexpr int64_t size_of(Type type) { return type == Type::bf16 ? 2 : 4; }
+
+template <class Element>
+constexpr Type type_of = Element::is_not_a_tensor_element;
+template <>
+inline constexpr Type type_of<float> = Type::f32;
+template <>
+inline constexpr Type type_of<BF16> = Type::bf16;
+template <>
+inline constexpr Type type_of<int32_t> = Type::i32;
+
+// A vector of n elements, whether one for each row or one for each column of some matrix, is [1, n].
+struct Tensor {
+    void* data = nullptr;  // null: an optional operand that is absent
+    Type type = Type::f32;
+    int64_t rows = 0, cols = 0;
+    int64_t stride = cols;  // elements from one row to the next
+
+    explicit operator bool() const { return data != nullptr; }
+    int64_t size() const { return rows * cols; }
+    int64_t bytes() const { return size() * size_of(type); }
+    bool contiguous() const { return rows <= 1 || stride == cols; }
+
+    template <class Element>
+    Element* as() const {
+        require(!data || type == type_of<Element>, "internal error: a tensor has the wrong type");
+        return static_cast<Element*>(data);
+    }
+
+    // Any part of an absent tensor is absent, so tile loops need not test their optional operands.
+    Tensor row_range(int64_t first, int64_t count) const { return window(first, count, 0, cols); }
+    Tensor col_range(int64_t first, int64_t count) const { return window(0, rows, first, count); }
+
+    Tensor reshaped(int64_t new_rows, int64_t new_cols) const {
+        if (!data) return {};
+        require(contiguous() && new_rows * new_cols == size(), "internal error: a reshape does not fit");
+        return {data, type, new_rows, new_cols};
+    }
+
+private:
+    Tensor window(int64_t row, int64_t row_count, int64_t col, int64_t col_count) const {
+        if (!data) return {};
+        require(row >= 0 && row_count >= 0 && row + row_count <= rows && col >= 0 && col_count >= 0 &&
+                    col + col_count <= cols,
+                "internal error: a view reaches outside its tensor");
+        return {static_cast<std::byte*>(data) + (row * stride + col) * size_of(type), type, row_count,
+                col_count, stride};
+    }
+};
