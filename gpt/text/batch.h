@@ -11,8 +11,9 @@ struct Batch {
 
     // Each [rows * length].
     std::vector<int32_t> inputs;
-    std::vector<int32_t> targets;    // `masked_target` where a token is not trained on
-    std::vector<int32_t> positions;  // counted from the start of the row, or of the document if they are apart
+    std::vector<int32_t> targets;  // `masked_target` where a token is not trained on
+    std::vector<int32_t>
+        positions;  // counted from the start of the row, or of the document if they are apart
 
     // [rows * length, 2]: where in its row each token's document begins and ends (one past its last token).
     // Empty if attention may cross between documents.
