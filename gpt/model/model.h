@@ -1,0 +1,80 @@
+// Passes over the whole model. They queue their work on the compute stream and do not wait for it.
+//
+// A pass takes its memory from the arena and gives it back. How much depends on the batch's shape and on
+// whether it has documents, never on its tokens or masks, so one dry run (see IdleBackend) sizes them all.
+#pragma once
+
+#include "gpt/model/block.h"
+#include "gpt/model/staging.h"
+#include "gpt/text/batch.h"
+
+// How a pass trades time for memory. None of it changes the result beyond rounding.
+struct Tiling {
+    Recompute recompute = Recompute::mlp;
+    int64_t head_tile = 0, mlp_tile = 0;  // rows; zero for the default
+};
+
+// What a training pass needs of whoever owns the weights and gradients.
+//
+// Weights are awaited from the last stage to the first. Gradients are opened and finished from the first
+// stage to the last, each once a pass and the next opened just before this one finishes. The exception is a
+// tied embedding, which the head writes too: it is opened before all the others.
+class StageOwner {
+public:
+    virtual ~StageOwner() = default;
+
+    // Comes before the first op that reads the stage's weights.
+    virtual void await_weights(int stage) = 0;
+
+    // FP32 [1, the stage's size], which the pass adds to.
+    virtual Tensor open_gradients(int stage) = 0;
+
+    // Comes after the last op that writes them.
+    virtual void finish_gradients(int stage) = 0;
+};
+
+class Model {
+public:
+    // `weights` is the flat range, [1, at least the table's size], and its type is the compute type.
+    // `context` is the longest row, or generated text, that the model will see. The rotary table stays in the
+    // arena.
+    Model(Backend& backend, Arena& arena, const Config& config, Tensor weights, int64_t context,
+          Tiling tiling = {});
+
+    // Adds the counted tokens' losses to `loss_sum`, FP32 [1, 1], and the gradient of `scale` times their sum
+    // to the owner's gradients.
+    void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner);
+
+    // These, like generation, await no weights: the compute stream must already be behind their last update.
+    void evaluate(const Batch& batch, Tensor loss_sum);
+    std::vector<float> token_losses(const Batch& batch);  // [rows * length], zero where masked; waits
+
+    // The logits, FP32 [1, padded vocabulary], that follow the last of `tokens`. `cache` is [layers * its
+    // context, 2 * kv_width], holds every earlier position's keys and values, and gains these tokens'.
+    void predict(Tensor tokens, Tensor positions, Tensor cache, Tensor logits);
+
+    const Config& config() const { return config_; }
+    const ParameterTable& table() const { return table_; }
+    Device device() const { return device_; }
+    Type type() const { return type_; }
+    int64_t context() const { return context_; }
+
+private:
+    struct Inputs;
+    Inputs upload(const Batch& batch);
+    Block block(int64_t layer, const Sequences& sequences) const;
+    Tensor embed(Tensor tokens, Tensor positions);
+    Head head(Tensor x, const Inputs& inputs);
+    Tensor forward_losses(const Batch& batch);
+
+    Device device_;
+    DeviceInfo info_;
+    Config config_;
+    ParameterTable table_;
+    Type type_;
+    int64_t context_;
+    Tiling tiling_;
+    std::vector<Modules> weights_;  // by stage
+    Tensor angles_;
+    Staging staging_;
+};
