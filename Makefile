@@ -1,0 +1,85 @@
+# make        builds ./train_gpt and ./test_gpt
+# make run    installs what is missing, trains a tiny model and prints a sample
+# make test   installs what is missing, and runs every test that this machine can
+# make lint   installs what is missing, and runs the linters
+#
+# CUDA=0      builds for the CPU alone, as happens without nvcc
+# ARCHS=90a   builds for these cards; by default the ones present, or else all that are supported
+# TESTS=ops   puts only dev/tests/ops*_test.cpp into build/unit_tests
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+CUDA ?= $(if $(NVCC),1,0)
+ALL_ARCHS := 80 86 89 90a 100 120
+PRESENT_ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+                   | sed -n 's/^9\.0$$/90a/p; s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -u)
+ARCHS ?= $(or $(PRESENT_ARCHS),$(ALL_ARCHS))
+CCACHE := $(shell command -v ccache)
+JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
+# The OpenMP build of OpenBLAS shares our threads, where the default one would compete with them.
+BLAS := $(shell $(CXX) -print-multiarch 2>/dev/null)/openblas-openmp
+HOST_FLAGS := -std=c++20 -I. -isystem /usr/include/$(BLAS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
+OPTIMIZE := -O2
+LIBS := -L/usr/lib/$(BLAS) -Wl,-rpath,/usr/lib/$(BLAS) -lopenblas \
+        -l:libpcre2-8.a -l:libutf8proc.a -l:libzstd.a -l:libz.a
+
+objects = $(patsubst %,build/%.o,$(basename $(1)))
+LIBRARY := $(call objects,$(filter-out kernels/no_cuda.cpp,$(sort $(shell find gpt kernels -name '*.cpp'))))
+
+ifeq ($(CUDA),1)
+    CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+    CUDA_BUILD := build/sm$(subst $() ,,$(ARCHS:%=_%))
+    # The plain PTX lets cards that are newer than this build run the portable kernels.
+    GENCODE := $(foreach arch,$(ARCHS),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
+               $(if $(filter-out $(ARCHS),$(ALL_ARCHS)),,-gencode=arch=compute_90,code=compute_90)
+    CUDA_FLAGS := -std=c++20 -I. -O3 -lineinfo --expt-relaxed-constexpr -Xfatbin=-compress-all $(GENCODE)
+    LIBRARY += $(patsubst kernels/cuda/%.cu,$(CUDA_BUILD)/%.o,$(wildcard kernels/cuda/*.cu))
+    LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lcudart_static -ldl -lrt
+else
+    LIBRARY += build/kernels/no_cuda.o
+endif
+
+TEST_OBJECTS := $(call objects,$(wildcard $(foreach name,$(or $(TESTS),*),dev/tests/$(name)*_test.cpp)) \
+                               $(filter-out %_test.cpp,$(wildcard dev/tests/*.cpp)))
+
+.PHONY: all run test lint clean host-flags always
+all: train_gpt test_gpt
+
+train_gpt: build/train_gpt.o
+test_gpt: build/test_gpt.o
+build/bench: $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
+build/unit_tests: $(TEST_OBJECTS)
+build/unit_tests: TEST_LIBS := -lgmock -lgtest_main -lgtest
+train_gpt test_gpt build/bench build/unit_tests: $(LIBRARY) build/linked
+	$(CXX) -fopenmp -Wl,--gc-sections,--as-needed $(LDFLAGS) $(filter %.o,$^) $(TEST_LIBS) $(LIBS) -o $@
+ifneq ($(CUDA),1)
+	@echo "$@ is built for the CPU only: $(if $(NVCC),CUDA=0,nvcc was not found)"
+endif
+
+# Changes only when the set of objects does, so that switching CUDA, ARCHS or TESTS links again.
+build/linked: always
+	@mkdir -p build; echo $(LIBRARY) $(TEST_OBJECTS) | cmp -s - $@ || echo $(LIBRARY) $(TEST_OBJECTS) > $@
+
+build/dev/tests/%.o: OPTIMIZE := -O1
+build/kernels/cpu/%.o: OPTIMIZE := -O3 -fno-math-errno -fno-trapping-math
+# Without fused multiply-adds, a loop's vector body and its scalar tail round alike wherever a range is split.
+build/kernels/cpu/optimizer.o: HOST_FLAGS += -ffp-contract=off
+
+COMPILE = $(CCACHE) $(CXX) $(HOST_FLAGS) $(OPTIMIZE) $(CXXFLAGS) -ffunction-sections -MMD -MP -c
+build/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(COMPILE) $< -o $@
+
+# The two main files hold no device code.
+build/%.o: %.cu
+	@mkdir -p $(@D)
+	$(COMPILE) -x c++ $< -o $@
+
+$(CUDA_BUILD)/%.o: kernels/cuda/%.cu
+	@mkdir -p $(@D)
+	$(CCACHE) $(NVCC) $(CUDA_FLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+clean:
+	rm -rf build train_gpt test_gpt
+
+-include $(shell find build -name '*.d' 2>/dev/null)
