@@ -1,9 +1,11 @@
 // Scalar math that both back ends share, so that each formula stands once.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #ifdef __CUDACC__
 #define HOST_DEVICE __host__ __device__ __forceinline__
@@ -43,6 +45,21 @@ struct BF16 {
     }
 };
 
+// e^x for the host, to within 2e-7. A loop that calls std::exp is not vectorised, and one that calls this is.
+// Results that would be subnormal are zero, and ones that would overflow are e^88.
+inline float exponential(float x) {
+    constexpr float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+    constexpr float rounder = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the lowest bits
+    const float bounded = x > 88 ? 88 : x, shifted = bounded * log2_e + rounder, n = shifted - rounder;
+    const float r = bounded - n * ln2_high - n * ln2_low;  // x = n ln 2 + r
+    float series = 1.0f / 5040;
+    for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+        series = series * r + term;
+    }
+    const float power = std::bit_cast<float>(std::bit_cast<uint32_t>(shifted) << 23);
+    return x < -87 ? 0 : series * power;
+}
+
 HOST_DEVICE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
     // One special-function instruction, where an exponential and a division take two.
@@ -50,7 +67,7 @@ HOST_DEVICE float sigmoid(float x) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
     return 0.5f * tanh + 0.5f;
 #else
-    return 1.0f / (1.0f + std::exp(-x));
+    return 1.0f / (1.0f + exponential(-x));
 #endif
 }
 
