@@ -41,6 +41,8 @@ endif
 
 TEST_OBJECTS := $(call objects,$(wildcard $(foreach name,$(or $(TESTS),*),dev/tests/$(name)*_test.cpp)) \
                                $(filter-out %_test.cpp,$(wildcard dev/tests/*.cpp)))
+# Each other dev/NAME.cpp is a program of its own, build/NAME.
+TOOLS := $(patsubst dev/%.cpp,build/%,$(filter-out dev/bench%,$(wildcard dev/*.cpp)))
 
 .PHONY: all run test lint clean host-flags always
 all: train_gpt test_gpt
@@ -48,9 +50,10 @@ all: train_gpt test_gpt
 train_gpt: build/train_gpt.o
 test_gpt: build/test_gpt.o
 build/bench: $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
+$(TOOLS): build/%: build/dev/%.o
 build/unit_tests: $(TEST_OBJECTS)
 build/unit_tests: TEST_LIBS := -lgmock -lgtest_main -lgtest
-train_gpt test_gpt build/bench build/unit_tests: $(LIBRARY) build/linked
+train_gpt test_gpt build/bench build/unit_tests $(TOOLS): $(LIBRARY) build/linked
 	$(CXX) -fopenmp -Wl,--gc-sections,--as-needed $(LDFLAGS) $(filter %.o,$^) $(TEST_LIBS) $(LIBS) -o $@
 ifneq ($(CUDA),1)
 	@echo "$@ is built for the CPU only: $(if $(NVCC),CUDA=0,nvcc was not found)"
