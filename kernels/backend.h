@@ -1,6 +1,7 @@
 // A back end owns memory and runs ops. Work on one stream runs in order; events order it between streams.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -43,6 +44,10 @@ public:
     virtual void wait(Stream stream, const Event& event) = 0;  // holds the stream back
     virtual void finish(const Event& event) = 0;               // holds the calling thread back
     virtual double seconds_between(const Event& earlier, const Event& later) = 0;  // waits for both
+
+    // Returns a function that queues what `work` would, at less cost to the host. `work` must queue the same
+    // ops and copies every time, on the compute stream, with host memory pinned, and do nothing else.
+    virtual std::function<void()> capture(std::function<void()> work) { return work; }
 
     // Waits for everything on every stream.
     void finish_all() {

@@ -1,0 +1,126 @@
+// cuBLASLt is column-major, so it sees each of our matrices transposed, and computes out' = b' a'.
+#include "kernels/cuda/cublas.cuh"
+
+#include <algorithm>
+#include <bit>
+
+namespace {
+
+void check(cublasStatus_t status, const char* doing) {
+    require(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed while ", doing, ": ",
+            cublasLtGetStatusString(status));
+}
+
+cudaDataType cuda_type(Type type) { return type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F; }
+
+// The library's kernels tell alignments apart up to 16 bytes. Promising no more than that means that the
+// choice of kernel, and so the result's bits, does not depend on where a tensor happens to lie.
+uint32_t alignment(const Tensor& tensor) {
+    return 1u << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) | 16);
+}
+
+cublasLtMatrixLayoutOpaque_t layout(const Tensor& tensor) {
+    cublasLtMatrixLayoutOpaque_t layout;
+    check(cublasLtMatrixLayoutInit(&layout, cuda_type(tensor.type), tensor.cols, tensor.rows, tensor.stride),
+          "describing a matrix");
+    return layout;
+}
+
+template <class Value>
+void set(cublasLtMatmulDescOpaque_t& matmul, cublasLtMatmulDescAttributes_t name, Value value) {
+    check(cublasLtMatmulDescSetAttribute(&matmul, name, &value, sizeof value), "describing a matmul");
+}
+
+template <class Value>
+void set(cublasLtMatmulPreferenceOpaque_t& wishes, cublasLtMatmulPreferenceAttributes_t name, Value value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&wishes, name, &value, sizeof value), "describing a search");
+}
+
+}  // namespace
+
+struct Cublas::Problem {
+    Operand a, b;
+    Tensor addend, out, bias;
+
+    // All that a plan depends on.
+    std::array<int64_t, 16> key() const {
+        return {out.rows,
+                out.cols,
+                a.cols(),
+                int64_t(out.type),
+                a.transposed,
+                b.transposed,
+                a.values.stride,
+                b.values.stride,
+                addend.stride,
+                out.stride,
+                alignment(a.values),
+                alignment(b.values),
+                alignment(addend),
+                alignment(out),
+                bool(bias),
+                alignment(bias)};
+    }
+};
+
+struct Cublas::Plan {
+    cublasLtMatmulDescOpaque_t matmul;
+    cublasLtMatrixLayoutOpaque_t a, b, addend, out;
+    cublasLtMatmulAlgo_t algorithm;
+};
+
+Cublas::Cublas(void* workspace) : workspace_(workspace) {
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "starting");
+    handle_.reset(handle, cublasLtDestroy);
+}
+
+// Takes the heuristic's first choice. Timing the candidates would make results differ from run to run.
+std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Problem& problem) const {
+    const auto& [a, b, addend, out, bias] = problem;
+    auto plan = std::make_shared<Plan>(
+        Plan{.a = layout(a.values), .b = layout(b.values), .addend = layout(addend), .out = layout(out)});
+    check(cublasLtMatmulDescInit(&plan->matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a matmul");
+    set(plan->matmul, CUBLASLT_MATMUL_DESC_TRANSA, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(plan->matmul, CUBLASLT_MATMUL_DESC_TRANSB, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias) {
+        set(plan->matmul, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+        set(plan->matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+    }
+
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    check(cublasLtMatmulPreferenceInit(&wishes), "describing a search");
+    set(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_bytes));
+    set(wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b.values));
+    set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a.values));
+    set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend));
+    set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, std::min(alignment(out), alignment(bias)));
+
+    cublasLtMatmulHeuristicResult_t choice{};
+    int found = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_.get(), &plan->matmul, &plan->b, &plan->a, &plan->addend,
+                                       &plan->out, &wishes, 1, &choice, &found);
+    require(status == CUBLAS_STATUS_SUCCESS && found > 0, "cuBLASLt has no kernel for a matmul of ", out.rows,
+            " x ", out.cols, " x ", a.cols(), ": ", cublasLtGetStatusString(status));
+    plan->algorithm = choice.algo;
+    return plan;
+}
+
+void Cublas::multiply(cudaStream_t stream, const Operand& a, const Operand& b, const Tensor& out,
+                      const Tensor& bias, const Tensor& addend) {
+    require(a.values.type == Type::bf16 && b.values.type == Type::bf16 && a.rows() == out.rows &&
+                b.cols() == out.cols && a.cols() == b.rows(),
+            "internal error: a matmul's operands do not fit");
+    const Problem problem{a, b, addend ? addend : out, out, bias};
+    std::shared_ptr<Plan>& plan = plans_[problem.key()];
+    if (!plan) plan = make_plan(problem);
+
+    if (bias) set(plan->matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+    const float alpha = 1, beta = addend ? 1 : 0;
+    check(cublasLtMatmul(handle_.get(), &plan->matmul, &alpha, b.values.data, &plan->b, a.values.data,
+                         &plan->a, &beta, problem.addend.data, &plan->addend, out.data, &plan->out,
+                         &plan->algorithm, workspace_, workspace_bytes, stream),
+          "multiplying");
+}

@@ -1,0 +1,176 @@
+// LayerNorm and RMSNorm. A row stays in its threads' registers, so it is read once.
+#include <algorithm>
+#include <array>
+
+#include "kernels/cuda/sum.cuh"
+#include "kernels/cuda/vectors.cuh"
+
+namespace {
+
+struct NormShape {
+    int64_t rows;
+    int width;
+    bool centred;  // LayerNorm subtracts the mean
+    float epsilon;
+
+    template <class NormOp>
+    NormShape(const NormOp& op)
+        : rows(op.x.rows), width(op.x.cols), centred(op.kind == NormKind::layer), epsilon(op.epsilon) {
+        require(width <= RowLayout::widest, "the GPU takes models up to ", RowLayout::widest, " wide, not ",
+                width);
+    }
+};
+
+// Where this thread's p-th pack lies in a row.
+__device__ int column(int p) { return (p * blockDim.x + threadIdx.x) * pack_size; }
+
+// Columns from `width` on read as zero.
+template <int packs>
+__device__ void load_row(Packed (&to)[packs], const BF16* row, int width) {
+#pragma unroll
+    for (int p = 0; p < packs; ++p) to[p] = column(p) < width ? load(row + column(p)) : Packed{};
+}
+
+template <int packs>
+__device__ float row_mean(const Packed (&x)[packs], const NormShape& shape) {
+    if (!shape.centred) return 0;
+    float sum = 0;
+#pragma unroll
+    for (int p = 0; p < packs; ++p) {
+#pragma unroll
+        for (int i = 0; i < pack_size; ++i) sum += x[p][i];
+    }
+    sum_over_x(sum);
+    return sum * (1.0f / shape.width);
+}
+
+template <int packs>
+__global__ void __launch_bounds__(block_threads)
+    norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
+    const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+    const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
+    Packed x[packs];
+    load_row(x, input[row], width);
+
+    const float mean = row_mean(x, shape);
+    float squares = 0;
+#pragma unroll
+    for (int p = 0; p < packs; ++p) {
+        if (column(p) >= width) continue;
+#pragma unroll
+        for (int i = 0; i < pack_size; ++i) squares += (x[p][i] - mean) * (x[p][i] - mean);
+    }
+    sum_over_x(squares);
+    const float scale = rsqrtf(squares * (1.0f / shape.width) + shape.epsilon);
+
+#pragma unroll
+    for (int p = 0; p < packs; ++p) {
+        if (column(p) >= width) continue;
+        const Packed gain = load(gains + column(p)), bias = biases ? load(biases + column(p)) : Packed{};
+        Floats y;
+#pragma unroll
+        for (int i = 0; i < pack_size; ++i) y[i] = (x[p][i] - mean) * scale * gain[i] + bias[i];
+        store(out[row] + column(p), y);
+    }
+}
+
+// How many blocks of the backward kernel a multiprocessor has the registers for.
+constexpr int backward_blocks(int packs) { return packs == 1 ? 2 : 1; }
+
+// Each block walks over many rows and keeps its columns' three sums in registers. That leaves room for few
+// warps, so they fetch their next rows into the cache while they work on these.
+template <int packs>
+__global__ void __launch_bounds__(block_threads, backward_blocks(packs))
+    norm_backward_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, Rows<BF16> doutput,
+                         Rows<BF16> dresiduals, Rows<BF16> dinput, float* parts) {
+    Packed gain[packs];
+    load_row(gain, gains, shape.width);
+    Floats dgain[packs] = {}, dbias[packs] = {}, dx_sums[packs] = {};
+    const float per_column = 1.0f / shape.width;
+
+    const int step = gridDim.x * blockDim.y;
+    for (int64_t first = blockIdx.x * blockDim.y; first < shape.rows; first += step) {
+        const int64_t row = first + threadIdx.y;
+        const int width = row < shape.rows ? shape.width : 0;
+        Packed x[packs], dout[packs], dresidual[packs];
+        load_row(x, input[row], width);
+        load_row(dout, doutput[row], width);
+        load_row(dresidual, dresiduals[row], dresiduals ? width : 0);
+#pragma unroll
+        for (int p = 0; p < packs; ++p) {
+            if (row + step >= shape.rows || column(p) >= width) continue;
+            prefetch(input[row + step] + column(p));
+            prefetch(doutput[row + step] + column(p));
+            if (dresiduals) prefetch(dresiduals[row + step] + column(p));
+        }
+
+        // With g = dout * gain and n the normalised x: dx = scale * (g - mean(g) - n * mean(g * n)).
+        const float mean = row_mean(x, shape);
+        float squares = 0, sum_g = 0, sum_gx = 0;
+#pragma unroll
+        for (int p = 0; p < packs; ++p) {
+            if (column(p) >= width) continue;
+#pragma unroll
+            for (int i = 0; i < pack_size; ++i) {
+                const float centred = x[p][i] - mean, g = dout[p][i] * gain[p][i];
+                squares += centred * centred;
+                sum_g += g;
+                sum_gx += g * centred;
+            }
+        }
+        sum_over_x(squares, sum_g, sum_gx);
+        const float scale = rsqrtf(squares * per_column + shape.epsilon);
+        const float mean_g = shape.centred ? sum_g * per_column : 0, mean_gn = sum_gx * scale * per_column;
+
+#pragma unroll
+        for (int p = 0; p < packs; ++p) {
+            if (column(p) >= width) continue;
+            Floats dx;
+#pragma unroll
+            for (int i = 0; i < pack_size; ++i) {
+                const float normalised = (x[p][i] - mean) * scale;
+                dx[i] = scale * (dout[p][i] * gain[p][i] - mean_g - normalised * mean_gn) + dresidual[p][i];
+                dgain[p][i] += dout[p][i] * normalised;
+            }
+            dbias[p] += dout[p];
+            dx_sums[p] += dx;
+            store(dinput[row] + column(p), dx);
+        }
+    }
+
+    const auto leave_part = [&](int total, const Floats(&sums)[packs]) {
+        float* part = parts + (total * gridDim.x + blockIdx.x) * shape.width;
+#pragma unroll
+        for (int p = 0; p < packs; ++p) {
+            const Floats sum = sum_over_y(sums[p]);
+            if (threadIdx.y == 0 && column(p) < shape.width) store(part + column(p), sum);
+        }
+    };
+    leave_part(0, dgain);
+    leave_part(1, dbias);
+    leave_part(2, dx_sums);
+}
+
+}  // namespace
+
+void launch(const Queue& queue, const Norm& op) {
+    if (op.x.rows == 0) return;
+    require_packs(op.x, op.gain, op.bias, op.out);
+    const RowLayout layout(op.x.cols);
+    const std::array kernels{norm_kernel<1>, norm_kernel<2>, norm_kernel<3>, norm_kernel<4>};
+    launch_kernel(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, 0, queue, op,
+                  op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+}
+
+void launch(const Queue& queue, const NormBackward& op) {
+    if (op.x.rows == 0) return;
+    require_packs(op.x, op.gain, op.dout, op.dresidual, op.dx);
+    const RowLayout layout(op.x.cols);
+    const std::array kernels{norm_backward_kernel<1>, norm_backward_kernel<2>, norm_backward_kernel<3>,
+                             norm_backward_kernel<4>};
+    const int resident = queue.multiprocessors * backward_blocks(layout.packs);
+    const int blocks = std::min<int64_t>(resident, ceil_div(op.x.rows, layout.block.y));
+    launch_kernel(kernels[layout.packs - 1], blocks, layout.block, 0, queue, op, op.x, op.gain.as<BF16>(),
+                  op.dout, op.dresidual, op.dx, static_cast<float*>(queue.workspace));
+    add_parts(queue, blocks, op.x.cols, {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
+}
