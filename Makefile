@@ -4,17 +4,17 @@
 # make lint   installs what is missing, and runs the linters
 #
 # CUDA=0      builds for the CPU alone, as happens without nvcc
-# ARCHS=90a   builds for these cards; by default the ones present, or else all that are supported
+# ARCHS=90a   builds for these cards; by default the ones present, or else `all`
 # TESTS=ops   puts only dev/tests/ops*_test.cpp into build/unit_tests
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
 ALL_ARCHS := 80 86 89 90a 100 120
 PRESENT_ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-                   | sed -n 's/^9\.0$$/90a/p; s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -u)
-ARCHS ?= $(or $(PRESENT_ARCHS),$(ALL_ARCHS))
+                   | sed -n 's/^9\.0$$/90a/p; s/^\(8\|1[0-9]\)\.\([0-9]\)$$/\1\2/p' | sort -u)
+ARCHS ?= $(or $(PRESENT_ARCHS),all)
+override ARCHS := $(ARCHS:all=$(ALL_ARCHS))
 CCACHE := $(shell command -v ccache)
-JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 # The OpenMP build of OpenBLAS shares our threads, where the default one would compete with them.
 BLAS := $(shell $(CXX) -print-multiarch 2>/dev/null)/openblas-openmp
@@ -41,15 +41,17 @@ endif
 
 TEST_OBJECTS := $(call objects,$(wildcard $(foreach name,$(or $(TESTS),*),dev/tests/$(name)*_test.cpp)) \
                                $(filter-out %_test.cpp,$(wildcard dev/tests/*.cpp)))
+BENCH_OBJECTS := $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
+
 # Each other dev/NAME.cpp is a program of its own, build/NAME.
 TOOLS := $(patsubst dev/%.cpp,build/%,$(filter-out dev/bench%,$(wildcard dev/*.cpp)))
 
-.PHONY: all run test lint clean host-flags always
+.PHONY: all run test lint clean always
 all: train_gpt test_gpt
 
 train_gpt: build/train_gpt.o
 test_gpt: build/test_gpt.o
-build/bench: $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
+build/bench: $(BENCH_OBJECTS)
 $(TOOLS): build/%: build/dev/%.o
 build/unit_tests: $(TEST_OBJECTS)
 build/unit_tests: TEST_LIBS := -lgmock -lgtest_main -lgtest
@@ -81,6 +83,27 @@ build/%.o: %.cu
 $(CUDA_BUILD)/%.o: kernels/cuda/%.cu
 	@mkdir -p $(@D)
 	$(CCACHE) $(NVCC) $(CUDA_FLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+# These build in a second make, which sees the compiler that set-up may just have installed.
+SETUP = @CUDA=$(CUDA) CUDA_HOME=$(CUDA_HOME) scripts/setup.sh
+BUILD = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+IN_VENV = @PATH="$${XDG_CACHE_HOME:-$$HOME/.cache}/train_gpt/venv/bin:$$PATH"
+
+run:
+	$(SETUP) build
+	@$(MAKE) $(BUILD) train_gpt
+	rm -rf build/demo
+	./train_gpt --model tiny --train gpt --out build/demo
+	./train_gpt sample --model build/demo/model --prompt 'for (' --tokens 300
+
+test:
+	$(SETUP) test
+	@$(MAKE) $(BUILD) all build/unit_tests $(if $(BENCH_OBJECTS),build/bench) $(TOOLS)
+	$(IN_VENV) python dev/run_tests.py
+
+lint:
+	$(SETUP) lint
+	$(IN_VENV) dev/lint.sh $(HOST_FLAGS)
 
 clean:
 	rm -rf build train_gpt test_gpt
