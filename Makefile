@@ -54,7 +54,7 @@ test_gpt: build/test_gpt.o
 build/bench: $(BENCH_OBJECTS)
 $(TOOLS): build/%: build/dev/%.o
 build/unit_tests: $(TEST_OBJECTS)
-build/unit_tests: TEST_LIBS := -lgmock -lgtest_main -lgtest
+test_gpt build/unit_tests: TEST_LIBS := -lgmock -lgtest_main -lgtest
 train_gpt test_gpt build/bench build/unit_tests $(TOOLS): $(LIBRARY) build/linked
 	$(CXX) -fopenmp -Wl,--gc-sections,--as-needed $(LDFLAGS) $(filter %.o,$^) $(TEST_LIBS) $(LIBS) -o $@
 ifneq ($(CUDA),1)
@@ -66,7 +66,7 @@ build/linked: always
 	@mkdir -p build; echo $(LIBRARY) $(TEST_OBJECTS) | cmp -s - $@ || echo $(LIBRARY) $(TEST_OBJECTS) > $@
 
 build/dev/tests/%.o: OPTIMIZE := -O1
-build/kernels/cpu/%.o: OPTIMIZE := -O3 -fno-math-errno -fno-trapping-math
+build/kernels/cpu/%.o build/gpt/model/sampler.o: OPTIMIZE := -O3 -fno-math-errno -fno-trapping-math
 # Without fused multiply-adds, a loop's vector body and its scalar tail round alike wherever a range is split.
 build/kernels/cpu/optimizer.o: HOST_FLAGS += -ffp-contract=off
 
