@@ -13,11 +13,19 @@ struct Sequences {
     Tensor documents;  // optional, as in Attention
 };
 
-// The activations that forward leaves for backward. Any that is absent lives only while it is needed.
+// What forward leaves for backward. An activation that is absent here lives only while it is needed.
 struct Kept {
-    Tensor normed, qkv, rotated, attended, log_sums, mid;
+    Tensor normed;    // [rows, width]
+    Tensor qkv;       // [rows, queries | keys | values]
+    Tensor rotated;   // [rows, queries | keys]; only with QK-norm, as otherwise they turn in place
+    Tensor attended;  // [rows, queries]
+    Tensor log_sums;  // see Attention
+    Tensor mid;       // [rows, width]: the residual stream between attention and the MLP
     Mlp::Kept mlp;
 };
+
+// Gives the gradient of the bias that was last added to the block's input, which belongs to the block below.
+using BiasBelow = std::function<Tensor()>;
 
 struct Block {
     Device device;
@@ -34,8 +42,19 @@ struct Block {
     // `out` may be x.
     void forward(Tensor x, Tensor out, const Kept& kept = {}) const;
 
-    // `dx` arrives as the gradient of out, and leaves as that of x. The gradient of the down-projection's
-    // bias is the caller's to add, and in return `dx_sums` may name the one below.
+    // `dx` arrives as the gradient of out, and leaves as that of x. A bias that is added to the residual
+    // stream gets its gradient free from the norm above it, so the down-projection's is left to the caller.
     void backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
-                  const std::function<Tensor()>& dx_sums) const;
+                  const BiasBelow& bias_below) const;
+
+private:
+    void attention_forward(Tensor x, Tensor mid, Kept kept) const;
+    void attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
+                            const BiasBelow& bias_below) const;
+    Tensor or_new(Tensor kept, Tensor x, int64_t cols) const { return kept ? kept : device.take(x, cols); }
+    Tensor new_statistics(Tensor x) const;
+    Tensor rotated(const Kept& kept) const;
+    Rotary rotary(const Kept& kept) const;
+    Attention attention(const Kept& kept) const;
+    Mlp mlp(const Kept& kept) const;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,7 +49,8 @@ struct Config {
     int64_t padded_vocab() const { return round_up(vocab, 128); }
     int64_t query_width() const { return heads * head_size; }
     int64_t kv_width() const { return kv_heads * head_size; }
-    int64_t qkv_width() const { return query_width() + 2 * kv_width(); }
+    int64_t qk_width() const { return query_width() + kv_width(); }
+    int64_t qkv_width() const { return qk_width() + kv_width(); }
     int64_t up_width() const { return is_gated(activation()) ? 2 * hidden : hidden; }
 
     // Forward and backward, for a token in a row of `length`. Recomputation is not counted.
@@ -62,6 +64,7 @@ std::optional<Config> find_preset(std::string_view name);
 
 // Refuses a shape that the kernels cannot run. `origin` names it in the message.
 void check_config(const Config& config, const std::string& origin);
+void check_tokens(const Config& config, std::span<const int32_t> tokens);
 
 // To and from the text of a Hugging Face config.json. A feature that is not implemented is refused by name;
 // one that is left out on purpose adds a line for the user to `notes`.

@@ -10,15 +10,37 @@ struct Device {
     Arena& arena;
 
     void run(const Op& op) const { backend.run(op); }
+
+    // Room for one row of `cols` elements for each row of x, in x's type.
+    Tensor take(Tensor x, int64_t cols) const { return arena.take(x.type, x.rows, cols); }
 };
+
+// Makes the ops of a model's norms.
+struct Normalizer {
+    NormKind kind;
+    float epsilon;
+
+    Norm forward(const Module& norm, Tensor x, Tensor out) const {
+        return {kind, epsilon, x, norm.weight, norm.bias, out};
+    }
+
+    // Adds x's gradient to the residual stream's, `dx`, unless that is `dout` itself.
+    NormBackward backward(const Module& norm, Tensor x, Tensor dout, Tensor dx, const Module& gradients,
+                          Tensor dx_sums) const {
+        const Tensor dresidual = dx.data == dout.data ? Tensor{} : dx;
+        return {kind,           epsilon, x, norm.weight, dout, dresidual, dx, gradients.weight,
+                gradients.bias, dx_sums};
+    }
+};
+
+inline Normalizer normalizer(const Config& config) { return {config.norm(), config.epsilon}; }
 
 // out = x + down(activation(up(norm(x))))
 struct Mlp {
-    NormKind norm_kind;
-    float epsilon;
+    Normalizer normalizer;
     Activation activation;
     Module norm, up, down;
-    int64_t tile;  // rows
+    int64_t tile;  // the most rows at a time
 
     // Optional, for all rows: forward fills them, and backward uses them up instead of recomputing them.
     struct Kept {
@@ -48,7 +70,7 @@ struct Head {
     Tensor counted_rows;  // optional, I32 [1, count]: the only rows to compute; absent means all
     Tensor targets;       // I32 [1, count]
     Tensor losses;        // output, FP32 [1, count]
-    int64_t tile;         // rows
+    int64_t tile;         // the most rows at a time
 
     // Absent in evaluation.
     float scale = 1;      // 1 for the sum, 1 / count for the mean
@@ -59,5 +81,5 @@ struct Head {
 void head_loss(Device device, const Head& head);
 
 // Tiles that cost no speed.
-int64_t default_mlp_tile(const DeviceInfo& device, int64_t rows, int64_t hidden);
+int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden);
 int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab);

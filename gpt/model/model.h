@@ -1,7 +1,7 @@
 // Passes over the whole model. They queue their work on the compute stream and do not wait for it.
 //
-// A pass takes its memory from the arena and gives it back. How much depends on the batch's shape and on
-// whether it has documents, never on its tokens or masks, so one dry run (see IdleBackend) sizes them all.
+// A pass takes its memory from the arena and gives it back. How much depends only on the batch's shape, and
+// grows with it, so one dry run of the largest batch (see IdleBackend) sizes them all.
 #pragma once
 
 #include "gpt/model/block.h"
@@ -62,13 +62,15 @@ public:
 private:
     struct Inputs;
     Inputs upload(const Batch& batch);
-    Block block(int64_t layer, const Sequences& sequences) const;
+    Tensor counted_losses(const Batch& batch);
     Tensor embed(Tensor tokens, Tensor positions);
+    Block block(int64_t layer, const Sequences& sequences) const;
+    Tensor final_norm(Tensor x);
+    Tensor head_weight() const;
     Head head(Tensor x, const Inputs& inputs);
-    Tensor forward_losses(const Batch& batch);
+    void add_losses(Tensor losses, Tensor loss_sum) const;
 
     Device device_;
-    DeviceInfo info_;
     Config config_;
     ParameterTable table_;
     Type type_;

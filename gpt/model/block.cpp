@@ -1,0 +1,132 @@
+#include "gpt/model/block.h"
+
+using namespace epilogue;
+
+void Block::forward(Tensor x, Tensor out, const Kept& kept) const {
+    const Tensor mid = kept.mid ? kept.mid : out;
+    attention_forward(x, mid, kept);
+    mlp_forward(device, mlp(kept), mid, out);
+}
+
+// mid = x + out(attention(rotary(qkv(norm(x)))))
+void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
+    const Arena::Scope scope(device.arena);
+    kept.normed = or_new(kept.normed, x, config.width);
+    kept.qkv = or_new(kept.qkv, x, config.qkv_width());
+    kept.attended = or_new(kept.attended, x, config.query_width());
+    if (!kept.log_sums) kept.log_sums = new_statistics(x);
+    if (config.qk_norm() && kept.mid) kept.rotated = or_new(kept.rotated, x, config.qk_width());
+
+    device.run(normalizer(config).forward(weights.attention_norm, x, kept.normed));
+    device.run(Matmul{kept.normed, transposed(weights.qkv.weight), kept.qkv, Store{weights.qkv.bias}});
+    if (config.rotary()) device.run(rotary(kept));
+    if (cache) {
+        const int64_t kv = config.kv_width();
+        device.run(CopyRows{.from = kept.qkv.col_range(config.query_width(), 2 * kv),
+                            .to = cache,
+                            .to_rows = sequences.positions});
+        device.run(CachedAttention{attention(kept).q, cache.col_range(0, kv), cache.col_range(kv, kv),
+                                   sequences.positions, config.head_size, kept.attended});
+    } else {
+        device.run(attention(kept));
+    }
+    device.run(Matmul{kept.attended, transposed(weights.out.weight), mid, Store{weights.out.bias, x}});
+}
+
+void Block::backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
+                     const BiasBelow& bias_below) const {
+    const Arena::Scope scope(device.arena);
+    if (!kept.mid) {
+        // Only x was kept. The MLP needs no second forward pass, because its backward recomputes what it
+        // reads.
+        kept = keep(Recompute::mlp, x);
+        attention_forward(x, kept.mid, kept);
+    }
+    mlp_backward(device, mlp(kept), kept.mid, dx,
+                 {gradients.mlp_norm, gradients.up, gradients.down.weight, gradients.out.bias});
+    attention_backward(x, dx, kept, gradients, bias_below);
+}
+
+void Block::attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
+                               const BiasBelow& bias_below) const {
+    const int64_t q = config.query_width(), kv = config.kv_width();
+    const Tensor dattended = device.take(x, q), dqkv = device.take(x, config.qkv_width());
+    const Tensor dnormed = kept.mid;  // which has served its purpose
+    if (!kept.normed) {
+        kept.normed = dnormed;
+        device.run(normalizer(config).forward(weights.attention_norm, x, kept.normed));
+    }
+    if (config.qk_norm() && !kept.rotated) {
+        kept.rotated = device.take(x, q + kv);
+        device.run(rotary(kept));
+    }
+
+    device.run(Matmul{transposed(dx), kept.attended, gradients.out.weight, Accumulate{}});
+    device.run(Matmul{dx, weights.out.weight, dattended, Store{}});
+    device.run(AttentionBackward{attention(kept), dattended, dqkv.col_range(0, q), dqkv.col_range(q, kv),
+                                 dqkv.col_range(q + kv, kv), new_statistics(x)});
+    if (config.rotary())
+        device.run(RotaryBackward{rotary(kept), dqkv.col_range(0, q + kv), gradients.query_norm.weight,
+                                  gradients.key_norm.weight});
+    device.run(Matmul{transposed(dqkv), kept.normed, gradients.qkv.weight, Accumulate{gradients.qkv.bias}});
+    device.run(Matmul{dqkv, weights.qkv.weight, dnormed, Store{}});
+    device.run(normalizer(config).backward(weights.attention_norm, x, dnormed, dx, gradients.attention_norm,
+                                           bias_below()));
+}
+
+Kept Block::keep(Recompute mode, Tensor x) const {
+    Kept kept;
+    if (mode == Recompute::block) return kept;
+    kept.qkv = device.take(x, config.qkv_width());
+    kept.attended = device.take(x, config.query_width());
+    kept.log_sums = new_statistics(x);
+    kept.mid = device.take(x, config.width);
+    if (mode == Recompute::mlp) return kept;
+    kept.normed = device.take(x, config.width);
+    if (config.qk_norm()) kept.rotated = device.take(x, config.qk_width());
+    kept.mlp = {device.take(x, config.width), device.take(x, config.hidden),
+                device.take(x, config.up_width())};
+    return kept;
+}
+
+Tensor Block::new_statistics(Tensor x) const {
+    const auto [rows, cols] = attention_statistics(x.rows / sequences.length, config.heads, sequences.length);
+    return device.arena.take(Type::f32, rows, cols);
+}
+
+// Where the queries and keys are once they have turned. QK-norm's backward needs them as they were, too.
+Tensor Block::rotated(const Kept& kept) const {
+    return kept.rotated ? kept.rotated : kept.qkv.col_range(0, config.qk_width());
+}
+
+Rotary Block::rotary(const Kept& kept) const {
+    return {.x = kept.qkv.col_range(0, config.qk_width()),
+            .query_heads = config.heads,
+            .positions = sequences.positions,
+            .angles = angles,
+            .query_gain = weights.query_norm.weight,
+            .key_gain = weights.key_norm.weight,
+            .epsilon = config.epsilon,
+            .out = rotated(kept)};
+}
+
+Attention Block::attention(const Kept& kept) const {
+    return {.q = rotated(kept).col_range(0, config.query_width()),
+            .k = rotated(kept).col_range(config.query_width(), config.kv_width()),
+            .v = kept.qkv.col_range(config.qk_width(), config.kv_width()),
+            .length = sequences.length,
+            .head_size = config.head_size,
+            .documents = sequences.documents,
+            .out = kept.attended,
+            .log_sums = kept.log_sums};
+}
+
+Mlp Block::mlp(const Kept& kept) const {
+    return {normalizer(config),
+            config.activation(),
+            weights.mlp_norm,
+            weights.up,
+            weights.down,
+            mlp_tile,
+            kept.mlp};
+}

@@ -1,0 +1,192 @@
+#include "gpt/model/model.h"
+
+// A batch on the device.
+struct Model::Inputs {
+    Tensor tokens;  // I32 [1, rows]
+    Sequences sequences;
+    Tensor counted_rows, targets;  // as in Head
+};
+
+Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weights, int64_t context,
+             Tiling tiling)
+    : device_{backend, arena},
+      config_(config),
+      table_(config),
+      type_(weights.type),
+      context_(config.rotary() ? context : std::min(context, config.context)),
+      tiling_(tiling) {
+    if (!tiling.mlp_tile) tiling_.mlp_tile = default_mlp_tile(backend.info(), config.hidden);
+    if (!tiling.head_tile) tiling_.head_tile = default_head_tile(backend.info(), config.padded_vocab());
+    for (const Stage& stage : table_.stages)
+        weights_.push_back(
+            table_.modules(int(weights_.size()), weights.col_range(stage.begin, stage.size())));
+    if (config.rotary()) {
+        std::vector<float> angles = rotary_angles(config, context);
+        angles_ = arena.take(Type::f32, context, config.head_size);
+        backend.copy(angles_, {angles.data(), Type::f32, context, config.head_size});
+        backend.finish(backend.record());
+    }
+}
+
+void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner) {
+    const Arena::Scope scope(device_.arena);
+    const Inputs inputs = upload(batch);
+    const int top = ParameterTable::head_stage(), bottom = table_.embedding_stage();
+
+    // Forward. stream[l] is the input of block l, and the last is that of the head.
+    owner.await_weights(bottom);
+    std::vector<Tensor> stream = {embed(inputs.tokens, inputs.sequences.positions)};
+    std::vector<Kept> kept;
+    for (int64_t layer = 0; layer < config_.layers; ++layer) {
+        const Block block = this->block(layer, inputs.sequences);
+        owner.await_weights(table_.block_stage(layer));
+        kept.push_back(block.keep(tiling_.recompute, stream[layer]));
+        stream.push_back(device_.take(stream[layer], config_.width));
+        block.forward(stream[layer], stream[layer + 1], kept[layer]);
+    }
+    owner.await_weights(top);
+
+    std::vector<Modules> gradients(table_.stages.size());
+    const auto open = [&](int stage) {
+        gradients[stage] = table_.modules(stage, owner.open_gradients(stage));
+    };
+    const auto open_below = [&](int stage) {
+        if (stage + 1 != bottom || !config_.tied) open(stage + 1);
+        return gradients[stage + 1].down.bias;
+    };
+    if (config_.tied) open(bottom);
+    open(top);
+
+    // The head runs forward and backward at once. From there down, dx is the residual stream's gradient.
+    const Tensor dx = device_.take(stream.back(), config_.width);
+    {
+        const Arena::Scope head_scope(device_.arena);
+        Head head = this->head(stream.back(), inputs);
+        head.scale = scale;
+        head.dx = dx;
+        head.dweight = config_.tied ? gradients[bottom].tokens.weight : gradients[top].head.weight;
+        head_loss(device_, head);
+        add_losses(head.losses, loss_sum);
+    }
+    device_.run(normalizer(config_).backward(weights_[top].final_norm, stream.back(), dx, dx,
+                                             gradients[top].final_norm, open_below(top)));
+    owner.finish_gradients(top);
+
+    for (int64_t layer = config_.layers - 1; layer >= 0; --layer) {
+        const int stage = table_.block_stage(layer);
+        block(layer, inputs.sequences).backward(stream[layer], dx, kept[layer], gradients[stage], [&] {
+            return open_below(stage);
+        });
+        owner.finish_gradients(stage);
+    }
+
+    device_.run(EmbedBackward{inputs.tokens, dx, gradients[bottom].tokens.weight});
+    if (!config_.rotary())
+        device_.run(EmbedBackward{inputs.sequences.positions, dx, gradients[bottom].positions.weight});
+    owner.finish_gradients(bottom);
+}
+
+void Model::evaluate(const Batch& batch, Tensor loss_sum) {
+    const Arena::Scope scope(device_.arena);
+    add_losses(counted_losses(batch), loss_sum);
+}
+
+std::vector<float> Model::token_losses(const Batch& batch) {
+    const Arena::Scope scope(device_.arena);
+    const Tensor on_device = counted_losses(batch);
+    std::vector<float> counted(on_device.cols), losses;
+    if (!counted.empty()) device_.backend.copy({counted.data(), Type::f32, 1, on_device.cols}, on_device);
+    device_.backend.finish(device_.backend.record());
+    auto next = counted.begin();
+    losses.reserve(batch.targets.size());
+    for (const int32_t target : batch.targets) losses.push_back(target == masked_target ? 0 : *next++);
+    return losses;
+}
+
+// The forward pass alone, in which one residual stream serves every block.
+Tensor Model::counted_losses(const Batch& batch) {
+    const Inputs inputs = upload(batch);
+    const Tensor x = embed(inputs.tokens, inputs.sequences.positions);
+    for (int64_t layer = 0; layer < config_.layers; ++layer) block(layer, inputs.sequences).forward(x, x);
+    const Head head = this->head(x, inputs);
+    head_loss(device_, head);
+    return head.losses;
+}
+
+void Model::predict(Tensor tokens, Tensor positions, Tensor cache, Tensor logits) {
+    const Arena::Scope scope(device_.arena);
+    const Tensor x = embed(tokens, positions);
+    const int64_t slots = cache.rows / config_.layers;
+    for (int64_t layer = 0; layer < config_.layers; ++layer) {
+        Block block = this->block(layer, {x.rows, positions});
+        block.cache = cache.row_range(layer * slots, slots);
+        block.forward(x, x);
+    }
+    device_.run(
+        Matmul{final_norm(x.row_range(x.rows - 1, 1)), transposed(head_weight()), logits, epilogue::Store{}});
+}
+
+Tensor Model::embed(Tensor tokens, Tensor positions) {
+    const Modules& weights = weights_[table_.embedding_stage()];
+    const Tensor x = device_.arena.take(type_, tokens.cols, config_.width);
+    device_.run(Embed{tokens, positions, weights.tokens.weight, weights.positions.weight, x});
+    return x;
+}
+
+Block Model::block(int64_t layer, const Sequences& sequences) const {
+    return {device_, config_, weights_[table_.block_stage(layer)], sequences, angles_, tiling_.mlp_tile};
+}
+
+Tensor Model::final_norm(Tensor x) {
+    const Tensor normed = device_.take(x, config_.width);
+    device_.run(normalizer(config_).forward(weights_[ParameterTable::head_stage()].final_norm, x, normed));
+    return normed;
+}
+
+Tensor Model::head_weight() const {
+    return config_.tied ? weights_[table_.embedding_stage()].tokens.weight
+                        : weights_[ParameterTable::head_stage()].head.weight;
+}
+
+Head Model::head(Tensor x, const Inputs& inputs) {
+    const Tensor losses = device_.arena.take(Type::f32, 1, x.rows).col_range(0, inputs.targets.cols);
+    return {final_norm(x),  head_weight(), config_.vocab,    inputs.counted_rows,
+            inputs.targets, losses,        tiling_.head_tile};
+}
+
+void Model::add_losses(Tensor losses, Tensor loss_sum) const {
+    if (losses.cols > 0) device_.run(Sum{losses, false, loss_sum});
+}
+
+// The batch's lists travel as one copy. Masked targets are left behind, so the head never sees their rows.
+Model::Inputs Model::upload(const Batch& batch) {
+    require(batch.length <= context_, "rows of ", batch.length,
+            " tokens are longer than the model's context of ", context_, "; lower --seq");
+    const int64_t rows = batch.rows * batch.length;
+    std::vector<int32_t> counted_rows, targets;
+    for (int32_t row = 0; row < rows; ++row) {
+        if (batch.targets[row] == masked_target) continue;
+        counted_rows.push_back(row);
+        targets.push_back(batch.targets[row]);
+    }
+    check_tokens(config_, batch.inputs);
+    check_tokens(config_, targets);
+
+    // Room for four lists of up to one number a row, and for the documents' two.
+    const int64_t padded_rows = round_up(rows, 64);
+    const Tensor room = device_.arena.take(Type::i32, 1, 6 * padded_rows);
+    std::vector<int32_t> packed;
+    const auto pack = [&](const std::vector<int32_t>& list) {
+        const int64_t first = round_up(std::ssize(packed), padded_rows);
+        packed.resize(first);
+        packed.insert(packed.end(), list.begin(), list.end());
+        return room.col_range(first, std::ssize(list));
+    };
+    Inputs inputs{pack(batch.inputs), {batch.length, pack(batch.positions)}};
+    inputs.targets = pack(targets);
+    if (std::ssize(targets) < rows) inputs.counted_rows = pack(counted_rows);
+    if (!batch.documents.empty()) inputs.sequences.documents = pack(batch.documents).reshaped(rows, 2);
+    packed.resize(room.cols);
+    staging_.upload(device_.backend, packed, room);
+    return inputs;
+}
