@@ -1,6 +1,7 @@
 // Conversations as tokens, in the formats that chat templates produce.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,14 @@ struct Message {
     std::string role;  // system, user or assistant
     std::string content;
 };
+
+// A chat or a prompt with its completion, ready to train on.
+struct Example {
+    Tokens tokens;
+    std::vector<bool> trained;  // for each token, whether it belongs to an answer
+};
+
+class Template;
 
 class ChatFormat {
 public:
@@ -21,9 +30,26 @@ public:
     // The conversation so far, and the opening of the assistant's next turn.
     Tokens prompt(const std::vector<Message>& messages) const;
 
+    // A record's "messages", with every assistant turn trained, or its lists "prompt" and "completion", with
+    // only the completion's.
+    Example example(const nlohmann::json& record, Encoder& encoder) const;
+
     // The token that ends an answer: generation stops at it.
     int32_t end_of_turn() const;
 
     // Adds the template to a folder that `Tokenizer::save` wrote.
     void save(const fs::path& folder) const;
+
+    const std::string& description() const { return description_; }
+
+private:
+    void adopt_own_template();
+    std::string render(nlohmann::json variables, bool open_answer) const;
+    void escape(nlohmann::json& value) const;
+    void append_rendered(std::string_view text, Encoder& encoder, Tokens& out) const;
+
+    Tokenizer tokenizer_;
+    std::string source_, description_;
+    std::shared_ptr<const Template> template_;
+    std::string opening_, closing_;  // what stands before and after an answer
 };

@@ -1,16 +1,19 @@
 // Byte-level BPE, as a Hugging Face tokenizer.json describes it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "gpt/files.h"
+#include "gpt/text/bpe.h"
 
-using Tokens = std::vector<int32_t>;
+struct TokenizerFiles;
 
 // Cheap to copy, and safe to use from several threads.
 class Tokenizer {
@@ -38,9 +41,40 @@ public:
     // Writes the files that transformers' AutoTokenizer loads, the source's chat template included.
     void save(const fs::path& folder) const;
 
+    // The last place before the end of `text` where it can be cut, whatever follows, so that the two parts
+    // encode to the tokens of the whole. 0 if there is none.
+    size_t last_safe_cut(std::string_view text) const;
+
+    const TokenizerFiles& files() const { return *files_; }
+
 private:
-    struct Parts;
-    std::shared_ptr<const Parts> parts_;
+    std::shared_ptr<const TokenizerFiles> files_;
+};
+
+// Encodes for one thread. Most pieces of a text have been seen before, so it remembers their tokens.
+class Encoder {
+public:
+    explicit Encoder(const Tokenizer& tokenizer, size_t cache_slots = size_t(1) << 16);
+
+    void append(std::string_view text, Tokens& out);
+
+    // Bytes that the vocabulary has no token for, and that were left out, since the last call.
+    int64_t take_dropped_bytes() { return std::exchange(dropped_bytes_, 0); }
+
+private:
+    using Key = std::array<uint64_t, 4>;  // a piece's bytes, then zeros, then its length in the last byte
+    struct alignas(64) Slot {
+        Key key{};
+        std::array<int32_t, 7> tokens{};
+        int32_t count = 0;
+    };
+
+    void append_pieces(std::string_view text, Tokens& out);
+    bool append_new_piece(std::string_view piece, Tokens& out);
+
+    const TokenizerFiles& files_;
+    std::vector<Slot> cache_;  // a power of two
+    int64_t dropped_bytes_ = 0;
 };
 
 // Removes the whole UTF-8 characters from the front of `pending` and returns them, with U+FFFD for invalid

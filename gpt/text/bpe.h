@@ -1,0 +1,44 @@
+// Byte-pair encoding of one piece: start from its bytes, and merge neighbours in the order of their ranks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+using Tokens = std::vector<int32_t>;
+
+constexpr int32_t no_token = -1;
+
+class Bpe {
+public:
+    struct Merge {
+        int32_t left, right, merged;
+    };
+
+    Bpe() = default;
+    // `merges` are in rank order. A byte that the vocabulary lacks has `no_token`.
+    Bpe(const std::array<int32_t, 256>& byte_tokens, const std::vector<Merge>& merges);
+
+    // Appends the piece's tokens. Returns how many bytes had no token, and were left out as Hugging Face
+    // does.
+    int64_t encode(std::string_view piece, Tokens& out) const;
+
+private:
+    static constexpr uint32_t no_rank = UINT32_MAX;
+
+    struct Slot {
+        int32_t left = no_token, right = no_token, merged = no_token;
+        uint32_t rank = no_rank;
+    };
+
+    size_t slot_of(int32_t left, int32_t right) const;
+    const Slot& find(int32_t left, int32_t right) const { return slots_[slot_of(left, right)]; }
+
+    // Both merge in place, and return the new count.
+    size_t merge_few(int32_t* tokens, size_t count) const;
+    size_t merge_many(int32_t* tokens, size_t count) const;
+
+    std::array<int32_t, 256> byte_tokens_{};
+    std::vector<Slot> slots_;  // a hash table with linear probing
+};

@@ -1,0 +1,70 @@
+// What a tokenizer's files say, checked and laid out for encoding.
+#pragma once
+
+#include <array>
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "gpt/text/bpe.h"
+#include "gpt/text/splitter.h"
+
+// A token that is found by its spelling, before the text is split.
+struct AddedToken {
+    std::string spelling;
+    int32_t id = no_token;
+    bool takes_left_space = false, takes_right_space = false, whole_word = false;
+};
+
+class AddedTokens {
+public:
+    struct Match {
+        size_t begin, end;
+        int32_t id;
+    };
+
+    void add(AddedToken token);
+    size_t longest() const { return longest_; }
+
+    // The leftmost, then longest, match at or after `from`. With none, it is empty and at the text's end.
+    Match find(std::string_view text, size_t from) const;
+
+    // Appends the ids of the matches in `text`, and passes what lies between them to `plain`.
+    template <class Plain>
+    void split(std::string_view text, Tokens& out, Plain plain) const {
+        for (size_t at = 0; at < text.size();) {
+            const Match match = find(text, at);
+            plain(text.substr(at, match.begin - at));
+            if (match.id != no_token) out.push_back(match.id);
+            at = match.end;
+        }
+    }
+
+private:
+    std::array<std::vector<AddedToken>, 256> by_first_byte_;  // longest first
+    size_t longest_ = 0;
+};
+
+struct TokenizerFiles {
+    explicit TokenizerFiles(const std::string& source);
+
+    std::string name;  // for errors
+
+    // In the order that they apply. Special tokens are matched in chat templates only, never in text.
+    AddedTokens special, before_nfc, after_nfc;
+    bool nfc = false;
+    SplitRule split_rule = SplitRule::none;
+    std::unordered_map<std::string, int32_t> whole_pieces;  // with `ignore_merges`, these skip BPE
+    Bpe bpe;
+
+    std::vector<std::string> token_bytes;  // by id; empty for a special token
+    std::map<std::string, int32_t, std::less<>> added_ids;
+    int32_t end_of_text = no_token;
+    int32_t end_of_answer = no_token;  // the configured eos_token, which in a chat model ends a turn
+    int32_t begin_of_text = no_token;  // what the post-processor puts first, if anything
+
+    std::string chat_template;                       // empty if there is none
+    std::map<std::string, std::string> token_names;  // "eos_token" and the like, with their spellings
+    std::map<std::string, std::string> contents;     // the files to export, by name
+};

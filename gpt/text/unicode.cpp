@@ -1,0 +1,106 @@
+#include "gpt/text/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "kernels/error.h"
+
+namespace {
+
+const uint8_t* unsigned_bytes(std::string_view text) { return reinterpret_cast<const uint8_t*>(text.data()); }
+
+size_t skip_ascii(std::string_view text, size_t at) {
+    for (uint64_t word = 0; at + 8 <= text.size(); at += 8) {
+        std::memcpy(&word, text.data() + at, 8);
+        if (word & 0x8080808080808080) break;
+    }
+    while (at < text.size() && uint8_t(text[at]) < 0x80) at++;
+    return at;
+}
+
+// Python also strips the four ASCII separator controls.
+bool is_stripped(int32_t code) {
+    return kind_of(code) == CharacterKind::space || (code >= 0x1C && code <= 0x1F);
+}
+
+}  // namespace
+
+Character first_character(std::string_view text) {
+    int32_t code = -1;
+    const auto size = utf8proc_iterate(unsigned_bytes(text), std::ssize(text), &code);
+    return size > 0 ? Character{code, int(size)} : Character{-1, 1};
+}
+
+Character last_character(std::string_view text) {
+    size_t size = 1;
+    while (size < std::min<size_t>(4, text.size()) && continues_character(text[text.size() - size])) size++;
+    const Character last = first_character(text.substr(text.size() - std::min(size, text.size())));
+    return size_t(last.size) == size ? last : Character{-1, 1};
+}
+
+CharacterKind kind_of(int32_t code) {
+    if ((code >= '\t' && code <= '\r') || code == 0x85) return CharacterKind::space;
+    const auto category = utf8proc_category(code);
+    if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO) return CharacterKind::letter;
+    if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO) return CharacterKind::number;
+    if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP) return CharacterKind::space;
+    return CharacterKind::other;
+}
+
+size_t valid_utf8_length(std::string_view text) {
+    size_t at = 0;
+    while ((at = skip_ascii(text, at)) < text.size()) {
+        const Character character = first_character(text.substr(at));
+        if (character.code < 0) break;
+        at += character.size;
+    }
+    return at;
+}
+
+bool is_nfc_stable(int32_t code) {
+    if (code < 0x300) return true;
+    const utf8proc_property_t& property = *utf8proc_get_property(code);
+    const bool mark = property.category >= UTF8PROC_CATEGORY_MN && property.category <= UTF8PROC_CATEGORY_ME;
+    const bool hangul_jamo = code >= 0x1161 && code <= 0x11C2;
+    const bool decomposes = property.decomp_seqindex != UINT16_MAX && property.decomp_type == 0;
+    return !mark && !hangul_jamo && !decomposes;
+}
+
+// The library is slow, so it sees only each run of unstable characters, with the character before it.
+std::string_view to_nfc(std::string_view text, std::string& storage) {
+    storage.clear();
+    size_t copied = 0;
+    for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
+        size_t end = at;
+        Character next = first_character(text.substr(at));
+        for (; !is_nfc_stable(next.code); next = first_character(text.substr(end))) end += next.size;
+        if (end == at) {
+            at += next.size;
+            continue;
+        }
+        const Character before = last_character(text.substr(0, at));
+        if (before.code >= 0) at -= before.size;
+        uint8_t* composed = nullptr;
+        const auto size = utf8proc_map(unsigned_bytes(text) + at, utf8proc_ssize_t(end - at), &composed,
+                                       utf8proc_option_t(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
+        const std::unique_ptr<uint8_t, void (*)(void*)> owner(composed, std::free);
+        if (size < 0) fail("cannot normalize text: ", utf8proc_errmsg(size));
+        storage.append(text, copied, at - copied).append(reinterpret_cast<const char*>(composed), size);
+        at = copied = end;
+    }
+    return copied == 0 ? text : storage.append(text, copied);
+}
+
+std::string_view strip_left(std::string_view text) {
+    while (is_stripped(first_character(text).code)) text.remove_prefix(first_character(text).size);
+    return text;
+}
+
+std::string_view strip_right(std::string_view text) {
+    while (is_stripped(last_character(text).code)) text.remove_suffix(last_character(text).size);
+    return text;
+}
