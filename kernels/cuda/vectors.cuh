@@ -75,14 +75,20 @@ __device__ inline Floats load(const float* from) {
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
+// As assembly, because the compiler would split the store to share it with a neighbouring scalar branch.
+__device__ inline void store_words(void* to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+    asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 __device__ inline void store(BF16* to, const Floats& x) {
-    *reinterpret_cast<uint4*>(to) = {round_pair(x[0], x[1]), round_pair(x[2], x[3]), round_pair(x[4], x[5]),
-                                     round_pair(x[6], x[7])};
+    store_words(to, round_pair(x[0], x[1]), round_pair(x[2], x[3]), round_pair(x[4], x[5]),
+                round_pair(x[6], x[7]));
 }
 
 __device__ inline void store(float* to, const Floats& x) {
-    reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
-    reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
+    const auto bits = [&](int i) { return __float_as_uint(x[i]); };
+    store_words(to, bits(0), bits(1), bits(2), bits(3));
+    store_words(to + 4, bits(4), bits(5), bits(6), bits(7));
 }
 
 // The same for a range of any alignment, of which `count` elements are left. Missing elements read as zero.
@@ -167,6 +173,7 @@ __device__ inline Floats sum_over_y(Floats x) {
     store(by_thread[threadIdx.y * blockDim.x + threadIdx.x], x);
     __syncthreads();
     if (threadIdx.y == 0) {
+#pragma unroll 1
         for (int y = 1; y < blockDim.y; ++y) x += load(by_thread[y * blockDim.x + threadIdx.x]);
     }
     __syncthreads();
