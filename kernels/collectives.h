@@ -1,6 +1,8 @@
 // The ranks of one job. Collectives are queued on Stream::collective, in the same order on every rank.
 #pragma once
 
+#include <vector>
+
 #include "kernels/backend.h"
 
 class Collectives {
@@ -13,4 +15,21 @@ public:
     virtual void reduce_scatter(Tensor whole) = 0;  // FP32 sums
     virtual void all_gather(Tensor whole) = 0;
     virtual void all_reduce(Tensor values) = 0;  // FP32 sums, the same bits on every rank
+
+protected:
+    Tensor share_of(Tensor whole, int owner) const {
+        return whole.reshaped(size(), whole.size() / size()).row_range(owner, 1);
+    }
 };
+
+// What NCCL needs from the job's own connections.
+struct Peers {
+    int rank, size;
+    bool one_machine;
+    int deadline_seconds;
+    std::function<std::vector<std::string>(const std::string&)> exchange;  // everyone's bytes, in rank order
+    std::function<void(const std::string&)> stop_job;                      // with a cause, from any thread
+};
+
+// `backend` must come from `open_cuda`, and outlive the result.
+std::unique_ptr<Collectives> open_nccl(Backend& backend, const Peers& peers);

@@ -6,12 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "gpt/train/launch.h"
 #include "kernels/collectives.h"
-
-struct Place {
-    int rank = 0, size = 1;
-    int local_rank = 0, local_size = 1;  // among the ranks on this machine
-};
 
 class Links;
 
@@ -20,7 +16,7 @@ class Links;
 class Ranks {
 public:
     Ranks() = default;  // a job of one rank
-    Ranks(const Place& place, Links* links) : place_(place), links_(links) {}
+    Ranks(Place place, Links* links) : place_(std::move(place)), links_(links) {}
 
     int rank() const { return place_.rank; }
     int size() const { return place_.size; }
@@ -29,7 +25,8 @@ public:
     // The device to give `open_cuda`. Ranks share cards if there are too few.
     int gpu() const;
 
-    // Everyone's bytes, in rank order. Also a barrier. It stays on the host, and is cheap enough for each step.
+    // Everyone's bytes, in rank order. Also a barrier. It stays on the host, and is cheap enough for each
+    // step.
     std::vector<std::string> exchange(const std::string& mine) const;
     void barrier() const { exchange({}); }
     bool any(bool mine) const;
