@@ -75,8 +75,7 @@ void multiply(const Queue& queue, const Matmul& op, const epilogue::Store& store
 void multiply(const Queue& queue, const Matmul& op, const epilogue::Accumulate& accumulate) {
     queue.cublas->multiply(queue.stream, op.a, op.b, op.out, {}, op.out);
     if (!accumulate.bias_gradient) return;
-    require(op.a.transposed, "internal error: a bias gradient needs a transposed operand");
-    add_column_sums(queue, op.a.values, accumulate.bias_gradient);
+    (op.a.transposed ? add_column_sums : add_row_sums)(queue, op.a.values, accumulate.bias_gradient);
 }
 
 void multiply(const Queue& queue, const Matmul& op, const epilogue::Activate& activate) {

@@ -47,10 +47,11 @@ __global__ void column_sums_kernel(Rows<BF16> x, int64_t rows, int cols, float* 
     if (threadIdx.y == 0 && col < cols) store(parts + blockIdx.y * cols + col, sums);
 }
 
-__global__ void sum_kernel(const float* x, int64_t size, bool squares, float* parts) {
-    const int64_t step = int64_t(gridDim.x) * block_threads * pack_size;
+// The block's sum of the packs at `first`, `first + step`, and so on.
+template <class Element>
+__device__ float block_total(const Element* x, int64_t size, int64_t first, int64_t step, bool squares) {
     Floats sums{};
-    for (int64_t at = (blockIdx.x * block_threads + threadIdx.x) * pack_size; at < size; at += step) {
+    for (int64_t at = first * pack_size; at < size; at += step * pack_size) {
         const Floats pack = load(x + at, size - at);
 #pragma unroll
         for (int i = 0; i < pack_size; ++i) sums[i] += squares ? pack[i] * pack[i] : pack[i];
@@ -59,6 +60,17 @@ __global__ void sum_kernel(const float* x, int64_t size, bool squares, float* pa
 #pragma unroll
     for (int i = 0; i < pack_size; ++i) sum += sums[i];
     sum_over_x(sum);
+    return sum;
+}
+
+__global__ void row_sums_kernel(Rows<BF16> x, int64_t cols, float* totals) {
+    const float sum = block_total(x[blockIdx.x], cols, threadIdx.x, block_threads, false);
+    if (threadIdx.x == 0) totals[blockIdx.x] += sum;
+}
+
+__global__ void sum_kernel(const float* x, int64_t size, bool squares, float* parts) {
+    const float sum =
+        block_total(x, size, blockIdx.x * block_threads + threadIdx.x, gridDim.x * block_threads, squares);
     if (threadIdx.x == 0) parts[blockIdx.x] = sum;
 }
 
@@ -78,6 +90,10 @@ void add_column_sums(const Queue& queue, const Tensor& x, const Tensor& total) {
     launch_kernel(column_sums_kernel, dim3(strips, parts), block, 0, queue, x, x.rows, x.cols,
                   static_cast<float*>(queue.workspace));
     add_parts(queue, parts, x.cols, {total.as<float>()});
+}
+
+void add_row_sums(const Queue& queue, const Tensor& x, const Tensor& total) {
+    launch_kernel(row_sums_kernel, x.rows, block_threads, 0, queue, x, x.cols, total.as<float>());
 }
 
 void launch(const Queue& queue, const Sum& op) {

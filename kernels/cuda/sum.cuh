@@ -11,5 +11,6 @@ struct Totals {
 // totals[t][c] += the sum over p of workspace[t][p][c], with p below `parts` and c below `width`.
 void add_parts(const Queue& queue, int parts, int width, const Totals& totals);
 
-// total[c] += the sum over r of x[r][c], from BF16 to FP32.
+// From a BF16 matrix into an FP32 vector.
 void add_column_sums(const Queue& queue, const Tensor& x, const Tensor& total);
+void add_row_sums(const Queue& queue, const Tensor& x, const Tensor& total);
