@@ -22,6 +22,26 @@ size_t skip_ascii(std::string_view text, size_t at) {
     return at;
 }
 
+// Hugging Face's tokenizers know Unicode 16, and the distributions' utf8proc only 15.
+struct Range {
+    int32_t first, last;
+};
+constexpr Range newer_letters[] = {
+    {0x1C89, 0x1C8A},   {0xA7CB, 0xA7CD},   {0xA7DA, 0xA7DC},   {0x105C0, 0x105F3}, {0x10D4A, 0x10D65},
+    {0x10D6F, 0x10D85}, {0x10EC2, 0x10EC4}, {0x11380, 0x11389}, {0x1138B, 0x1138B}, {0x1138E, 0x1138E},
+    {0x11390, 0x113B5}, {0x113B7, 0x113B7}, {0x113D1, 0x113D1}, {0x113D3, 0x113D3}, {0x11BC0, 0x11BE0},
+    {0x13460, 0x143FA}, {0x16100, 0x1611D}, {0x16D40, 0x16D6C}, {0x18CFF, 0x18CFF}, {0x1E5D0, 0x1E5ED},
+    {0x1E5F0, 0x1E5F0}, {0x2EBF0, 0x2EE5D}};
+constexpr Range newer_numbers[] = {{0x10D40, 0x10D49}, {0x116D0, 0x116E3}, {0x11BF0, 0x11BF9},
+                                   {0x16130, 0x16139}, {0x16D70, 0x16D79}, {0x1CCF0, 0x1CCF9},
+                                   {0x1E5F1, 0x1E5FA}};
+
+CharacterKind kind_of_unassigned(int32_t code) {
+    const auto holds = [=](Range range) { return range.first <= code && code <= range.last; };
+    if (std::ranges::any_of(newer_letters, holds)) return CharacterKind::letter;
+    return std::ranges::any_of(newer_numbers, holds) ? CharacterKind::number : CharacterKind::other;
+}
+
 // Python also strips the four ASCII separator controls.
 bool is_stripped(int32_t code) {
     return kind_of(code) == CharacterKind::space || (code >= 0x1C && code <= 0x1F);
@@ -48,7 +68,7 @@ CharacterKind kind_of(int32_t code) {
     if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO) return CharacterKind::letter;
     if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO) return CharacterKind::number;
     if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP) return CharacterKind::space;
-    return CharacterKind::other;
+    return category == UTF8PROC_CATEGORY_CN ? kind_of_unassigned(code) : CharacterKind::other;
 }
 
 size_t valid_utf8_length(std::string_view text) {
