@@ -14,7 +14,7 @@ void adamw(const AdamW& op, float gradient_scale) {
     float *master = op.master.as<float>(), *mean = op.mean.as<float>(), *variance = op.variance.as<float>();
     Weight* weights = op.weights.as<Weight>();
 
-    parallel_chunks(op.master.size(), 8 * chunk_elements,
+    parallel_chunks(op.master.size(), 2 * chunk_elements,
                     [=, settings = op.settings](int64_t first, int64_t end) {
                         const auto update = [=](int64_t i) {
                             float weight = master[i];
@@ -23,10 +23,10 @@ void adamw(const AdamW& op, float gradient_scale) {
                             return master[i] = weight;
                         };
                         if (weights) {
-#pragma omp simd
+#pragma GCC ivdep
                             for (int64_t i = first; i < end; ++i) weights[i] = Weight(update(i));
                         } else {
-#pragma omp simd
+#pragma GCC ivdep
                             for (int64_t i = first; i < end; ++i) update(i);
                         }
                     });

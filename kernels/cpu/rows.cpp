@@ -31,7 +31,7 @@ void copy_rows(const CopyRows& op) {
         const From* source = from + (from_rows ? from_rows[i] : i) * op.from.stride;
         To* target = to + (to_rows ? to_rows[i] : i) * op.to.stride;
         const float scale = scales ? scales[i] : 1;
-#pragma omp simd
+#pragma GCC ivdep
         for (int64_t col = first; col < end; ++col) target[col] = To(scale * float(source[col]));
     });
 }
