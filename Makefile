@@ -98,8 +98,13 @@ run:
 
 test:
 	$(SETUP) test
-	@$(MAKE) $(BUILD) all build/unit_tests $(if $(BENCH_OBJECTS),build/bench) $(TOOLS)
+	@$(MAKE) $(BUILD) all build/unit_tests build/reference $(if $(BENCH_OBJECTS),build/bench) $(TOOLS)
 	$(IN_VENV) python dev/run_tests.py
+
+# PyTorch's results, which test_gpt reads.
+build/reference: dev/reference.py dev/requirements.txt
+	rm -rf $@
+	$(IN_VENV) python dev/reference.py $@ || { rm -rf $@; false; }
 
 lint:
 	$(SETUP) lint
