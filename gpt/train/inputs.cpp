@@ -1,0 +1,111 @@
+#include "gpt/train/inputs.h"
+
+#include <algorithm>
+#include <iostream>
+
+void say(const Ranks& ranks, const std::string& line) {
+    if (ranks.rank() == 0) std::cerr << line + "\n";
+}
+
+OpenDevice::OpenDevice(const Options& options, const Ranks& ranks) {
+    const bool gpu = options.device.empty() ? cuda_device_count() > 0 : options.device != "cpu";
+    require(!gpu || options.precision != "fp32",
+            "FP32 runs only on the CPU: pass --device cpu, or --precision bf16");
+    const CudaPath path = options.device == "cuda-portable" ? CudaPath::portable : CudaPath::fastest;
+    backend = gpu ? open_cuda(ranks.gpu(), path) : open_cpu();
+    type = gpu || options.precision == "bf16" ? Type::bf16 : Type::f32;
+    say(ranks, concat("device: ", backend->info().name, ", ", type == Type::bf16 ? "BF16" : "FP32",
+                      ranks.size() > 1 ? concat(", ", ranks.size(), " ranks") : ""));
+}
+
+Inputs::Inputs(const Options& options, int64_t seq, const Ranks& ranks)
+    : model(open_model(options.model, seq)),
+      seq(seq ? seq : std::min<int64_t>(model.config.context, model.pretrained() ? 2048 : 1024)) {
+    require(model.pretrained() || options.command == Command::train, "'", options.model,
+            "' has no weights: pass --model with a trained model's folder, such as run/model");
+    open_tokenizer(options);
+    say(ranks, concat("model: ", options.model, ", ", ParameterTable(model.config).count(), " parameters, ",
+                      model.pretrained() ? "from its weights" : "from scratch"));
+    for (const std::string& note : model.notes) say(ranks, "note: " + note);
+    open_data(options, ranks);
+}
+
+void Inputs::open_tokenizer(const Options& options) {
+    Config& config = model.config;
+    const Tokenizer bytes("bytes");
+    no_tokenizer_reason = "pass --tokenizer with a tokenizer.json, its folder, or 'bytes'";
+    if (!options.tokenizer.empty()) {
+        tokenizer.emplace(options.tokenizer);
+        if (options.tokenizer != "bytes") tokenizer_files_ = options.tokenizer;
+    } else if (!model.folder.empty() && fs::exists(model.folder / "tokenizer.json")) {
+        tokenizer_files_ = model.folder;
+        try {
+            tokenizer.emplace(model.folder.string());
+        } catch (const std::runtime_error& error) {  // token shards still work
+            no_tokenizer_reason = error.what();
+        }
+    } else if (config.vocab == bytes.size()) {
+        tokenizer = bytes;
+    }
+    if (!tokenizer) return;
+
+    if (!model.pretrained() && !options.tokenizer.empty()) {
+        const bool preset = find_preset(options.model).has_value();
+        config.vocab = std::max<int64_t>(tokenizer->size(), preset ? 0 : config.vocab);
+        config.begin_token = tokenizer->end_of_text();
+        config.end_tokens = {tokenizer->end_of_text()};
+    }
+    require(tokenizer->size() <= config.vocab, "the tokenizer has ", tokenizer->size(),
+            " tokens but the model only ", config.vocab,
+            ": pass --tokenizer with the one that the model was trained with");
+}
+
+void Inputs::open_data(const Options& options, const Ranks& ranks) {
+    const Config& config = model.config;
+    const DataOptions data{seq,
+                           config.vocab,
+                           tokenizer,
+                           no_tokenizer_reason,
+                           options.text_field,
+                           options.chat_template,
+                           options.document_mask,
+                           config.end_tokens.empty() ? -1 : config.end_tokens[0]};
+    const auto open = [&](const std::vector<std::string>& sources,
+                          const char* use) -> std::optional<Dataset> {
+        if (sources.empty()) return std::nullopt;
+        require(ranks.size() == 1 || !std::ranges::count(sources, "-"),
+                "several ranks cannot share standard input: save the data to a file");
+        Dataset dataset(sources, data);
+        for (const std::string& other : ranks.exchange(dataset.fingerprint()))
+            require(other == dataset.fingerprint(), "the ranks found different files under ", sources[0],
+                    ": give every machine the same data");
+        say(ranks, concat(use, ": ", dataset.summary()));
+        return dataset;
+    };
+    train = open(options.train, "train");
+    val = open(options.val, "val");
+    if (train && !val && options.val_every != 0) {
+        val = train->hold_out();
+        if (val) say(ranks, concat("val: no --val, so ", val->rows(), " of those rows are held out"));
+    }
+    if (!options.hellaswag.empty()) hellaswag.emplace(options.hellaswag, config.vocab);
+}
+
+const Tokenizer& Inputs::required_tokenizer() const {
+    require(tokenizer.has_value(), "sampling needs a tokenizer: ", no_tokenizer_reason);
+    return *tokenizer;
+}
+
+int64_t Inputs::hellaswag_length() const {
+    return hellaswag ? std::min(hellaswag->longest_row(), model.config.context) : 0;
+}
+
+void Inputs::export_to(const fs::path& folder, const FlatValues& weights) const {
+    const std::optional<ChatFormat>& chat = train->chat_format();
+    Config config = model.config;
+    if (chat && !std::ranges::count(config.end_tokens, chat->end_of_turn()))
+        config.end_tokens.push_back(chat->end_of_turn());
+    export_model(folder, config, weights, tokenizer_files_);
+    if (tokenizer) tokenizer->save(folder);
+    if (chat) chat->save(folder);
+}

@@ -1,0 +1,43 @@
+// What the command line names, opened and checked: the device, the model with its tokenizer, and the data.
+#pragma once
+
+#include "gpt/model/model_files.h"
+#include "gpt/text/dataset.h"
+#include "gpt/text/hellaswag.h"
+#include "gpt/train/options.h"
+#include "gpt/train/ranks.h"
+
+// Prints a line of progress on the first rank.
+void say(const Ranks& ranks, const std::string& line);
+
+struct OpenDevice {
+    std::unique_ptr<Backend> backend;
+    Type type;  // of weights and activations
+
+    OpenDevice(const Options& options, const Ranks& ranks);
+};
+
+struct Inputs {
+    ModelSource model;
+    std::optional<Tokenizer> tokenizer;
+    std::string no_tokenizer_reason;
+    int64_t seq = 0;
+
+    std::optional<Dataset> train, val;
+    std::optional<HellaSwag> hellaswag;
+
+    // `seq` is zero for the default.
+    Inputs(const Options& options, int64_t seq, const Ranks& ranks);
+
+    const Tokenizer& required_tokenizer() const;
+    int64_t hellaswag_length() const;
+
+    // Writes a Hugging Face folder, with the tokenizer and the chat template that training used.
+    void export_to(const fs::path& folder, const FlatValues& weights) const;
+
+private:
+    void open_tokenizer(const Options& options);
+    void open_data(const Options& options, const Ranks& ranks);
+
+    fs::path tokenizer_files_;
+};

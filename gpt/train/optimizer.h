@@ -1,0 +1,62 @@
+// AdamW on this rank's shares, wherever their state lives, and the all-gather of the new weights.
+//
+// Stages are updated in the order of the forward pass. With offload that is slow, so each one is left until
+// the next pass asks for it: the host then updates one stage while the device runs the one before.
+#pragma once
+
+#include "gpt/train/gradients.h"
+
+class Optimizer {
+public:
+    Optimizer(Machine machine, Arena& arena, const Layout& layout, const Gradients& gradients,
+              const ParameterTable& table);
+
+    // Sets the weights, and the state in the order of `state_names`. An absent function stands for zeros.
+    void load(const StateValues& state, int64_t updates);
+
+    // Collects one kind of state from all ranks into `flat`, which is empty on those that do not want it.
+    void collect(size_t kind, std::span<float> flat);
+
+    // Starts an update, and returns the gradient's norm as soon as the compute stream has it. If that is not
+    // finite nothing changes.
+    float step(const AdamWSettings& settings, float clip, Tensor squared_norm);
+
+    // Puts the compute stream behind the update of this stage, and of all that the forward pass runs earlier.
+    void await(int stage);
+
+    int64_t updates() const { return updates_; }
+
+private:
+    struct Scalars {
+        Tensor updates, squared_norm;
+    };
+    // Room on the device for one streamed piece.
+    struct Berth {
+        Tensor gradients;
+        State state;
+        Event vacant;
+    };
+
+    void issue_through(int stage);
+    void stream_through_device(const Piece& piece);
+    void update_on_host(const Piece& piece);
+    void adamw(Backend& backend, Stream stream, const Piece& piece, Tensor gradients, const State& state,
+               Tensor weights) const;
+
+    Machine machine_;
+    const Layout& layout_;
+    const Gradients& gradients_;
+    std::vector<Stage> stages_;
+    bool offloaded_;
+
+    Arena pinned_;
+    Scalars on_device_, on_host_;
+    std::vector<Berth> berths_;
+    size_t turn_ = 0;
+
+    AdamWSettings settings_{};
+    float clip_ = 0;
+    int64_t updates_ = 0;
+    int waiting_ = 0;             // the stages below this one have yet to be issued
+    std::vector<Event> updated_;  // by stage
+};

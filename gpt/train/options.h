@@ -1,0 +1,58 @@
+// The command line. Whatever is optional here has a default that depends on the model, the data or the card.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+enum class Command : uint8_t { train, eval, sample, tokenize };
+
+// The flags that decide what a run computes. See Recipe.
+struct RecipeFlags {
+    std::optional<int64_t> seq, step_tokens, steps, warmup, seed;
+    std::optional<double> epochs, lr, final_lr, weight_decay, clip, beta1, beta2;
+    std::optional<std::string> schedule;
+};
+
+// The flags that decide how it is computed, which changes results only by rounding. See Plan.
+struct PlanFlags {
+    std::optional<int64_t> batch;
+    std::string recompute = "mlp";
+    int64_t head_tile = 0, mlp_tile = 0;  // zero leaves the choice to the model
+    double bucket_mib = 16;
+    bool offload = false;
+    double offload_share = 0.35;
+    std::string sum_on;  // "device", "host", or empty for the device if that fits
+};
+
+struct SampleFlags {
+    std::optional<std::string> prompt, system;
+    int64_t tokens = 256, top_k = 0;
+    double temperature = 1, top_p = 1;
+    bool chat = false;
+    std::vector<std::string> stop;
+};
+
+struct Options {
+    Command command = Command::train;
+    std::string model, tokenizer, out;
+    std::string device, precision;
+    int64_t ranks = 0;
+
+    std::vector<std::string> train, val;  // `tokenize` keeps its documents in `train`
+    std::string hellaswag, text_field = "text", chat_template;
+    bool document_mask = false;
+    int64_t shard_tokens = 100'000'000, val_tokens = 0;
+
+    RecipeFlags recipe;
+    PlanFlags plan;
+    SampleFlags sample;
+
+    std::optional<int64_t> val_every, val_batches, checkpoint_every;
+    int64_t sample_every = 0, keep = 3, keep_every = 0;
+    bool resume = false;
+};
+
+// Returns nothing if it has answered --help or --version.
+std::optional<Options> parse_options(int argc, char** argv);

@@ -1,0 +1,153 @@
+#include "gpt/train/run_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <iomanip>
+#include <map>
+
+namespace {
+
+// By step. Folders that are being written or removed have other names.
+std::map<int64_t, fs::path> list_checkpoints(const fs::path& run) {
+    std::map<int64_t, fs::path> checkpoints;
+    if (!fs::is_directory(run / "checkpoints")) return checkpoints;
+    for (const fs::path& path : fs::directory_iterator(run / "checkpoints")) {
+        const std::string name = path.filename(), prefix = "step_";
+        const char* end = name.data() + name.size();
+        int64_t step = 0;
+        if (name.starts_with(prefix) && std::from_chars(&name[prefix.size()], end, step).ptr == end &&
+            step > 0)
+            checkpoints[step] = path;
+    }
+    return checkpoints;
+}
+
+// Takes a folder away in one move, so that no half of it is ever left under its name.
+void discard(const fs::path& folder) {
+    const fs::path trash = folder.parent_path() / ".discarded";
+    fs::remove_all(trash);
+    if (fs::exists(folder)) fs::rename(folder, trash);
+    fs::remove_all(trash);
+}
+
+// Makes a folder appear under its name whole and on disk, or not at all.
+void publish(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {
+    const fs::path partial = folder.parent_path() / ".partial";
+    fs::remove_all(partial);
+    fs::create_directories(partial);
+    try {
+        fill(partial);
+    } catch (const std::exception&) {
+        fs::remove_all(partial);
+        throw;
+    }
+    sync_folder(partial);
+    discard(folder);
+    fs::rename(partial, folder);
+    sync_folder(folder.parent_path());
+}
+
+bool same_place(const fs::path& a, const fs::path& b) {
+    return fs::exists(a) && fs::exists(b) && fs::equivalent(a, b);
+}
+
+}  // namespace
+
+RunFolder::RunFolder(const Options& options, const Ranks& ranks)
+    : options_(options), ranks_(ranks), path_(options.out) {
+    if (path_.empty()) return;
+    require(!fs::exists(path_) || fs::is_directory(path_), options.out,
+            " is a file: pass --out with a folder");
+    require(find_preset(options.model) ||
+                !(same_place(options.model, path_) || same_place(options.model, path_ / "model")),
+            "--out ", options.out, " holds the model that this run starts from: choose another --out");
+    if (fs::exists(path_)) lock();
+
+    const std::map<int64_t, fs::path> checkpoints = list_checkpoints(path_);
+    const bool logged = fs::exists(path_ / "log.jsonl") && !fs::is_empty(path_ / "log.jsonl");
+    require(!checkpoints.empty() || !fs::exists(path_ / "model"), options.out,
+            " already holds a model, and no checkpoint to resume from: choose another --out");
+    require(options.resume || (checkpoints.empty() && !logged), options.out,
+            " already holds a run: pass --resume to continue it, or choose another --out");
+    if (!checkpoints.empty()) resumed_ = read_checkpoint(checkpoints.rbegin()->second);
+
+    const std::string step = std::to_string(resumed_ ? resumed_->progress.step : 0);
+    for (const std::string& other : ranks.exchange(step))
+        require(other == step, "the ranks see different checkpoints in ", options.out,
+                ": put it on a file system that all the machines share");
+}
+
+RunFolder::~RunFolder() {
+    if (saving_.valid()) saving_.wait();
+    if (lock_ >= 0) close(lock_);
+}
+
+// Some network file systems have no locks, and runs on those go ahead without one.
+void RunFolder::lock() {
+    if (ranks_.rank() || lock_ >= 0) return;
+    lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    require(flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another train_gpt is running in ",
+            options_.out, ": stop it, or choose another --out");
+}
+
+void RunFolder::claim() {
+    if (path_.empty() || ranks_.rank()) return;
+    std::error_code error;
+    fs::create_directories(path_, error);
+    require(!error, "cannot create ", options_.out, " (", error.message(), "): choose another --out");
+    lock();
+}
+
+std::span<float> RunFolder::collect(Optimizer& optimizer, size_t kind, int64_t size) {
+    if (ranks_.rank()) size = 0;
+    if (!copies_[kind]) copies_[kind] = std::make_unique_for_overwrite<float[]>(size);
+    const std::span flat(copies_[kind].get(), size);
+    optimizer.collect(kind, flat);
+    return flat;
+}
+
+void RunFolder::save_checkpoint(Optimizer& optimizer, const RunIdentity& run, const Progress& progress) {
+    check_saved(true);
+    std::array<std::span<const float>, state_names.size()> state;
+    for (size_t kind = 0; kind < state.size(); ++kind)
+        state[kind] = collect(optimizer, kind, ParameterTable(run.config).size());
+    if (ranks_.rank()) return;
+    saving_ = std::async(std::launch::async, [=, this] {
+        publish(path_ / "checkpoints" / concat("step_", std::setfill('0'), std::setw(8), progress.step),
+                [&](const fs::path& folder) { write_checkpoint(folder, run, progress, state); });
+        remove_old_checkpoints();
+    });
+}
+
+void RunFolder::remove_old_checkpoints() const {
+    const std::map<int64_t, fs::path> checkpoints = list_checkpoints(path_);
+    int64_t excess = int64_t(checkpoints.size()) - options_.keep;
+    for (const auto& [step, folder] : checkpoints)
+        if (excess-- > 0 && !(options_.keep_every && step % options_.keep_every == 0)) discard(folder);
+}
+
+void RunFolder::check_saved(bool wait) {
+    if (!saving_.valid() || (!wait && saving_.wait_for(std::chrono::seconds(0)) != std::future_status::ready))
+        return;
+    try {
+        saving_.get();
+    } catch (const std::exception& error) {
+        fail("a checkpoint was not saved, though any earlier ones are intact for --resume: ", error.what());
+    }
+}
+
+void RunFolder::export_model(Optimizer& optimizer, const Inputs& inputs) {
+    if (path_.empty()) return;
+    check_saved(true);
+    const std::span<const float> master = collect(optimizer, 0, ParameterTable(inputs.model.config).size());
+    if (ranks_.rank()) return;
+    publish(path_ / "model", [&](const fs::path& folder) {
+        inputs.export_to(folder, [&](int64_t first, std::span<float> values) {
+            std::ranges::copy(master.subspan(first, values.size()), values.begin());
+        });
+    });
+    say(ranks_, "wrote " + (path_ / "model").string());
+}

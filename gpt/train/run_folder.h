@@ -1,0 +1,43 @@
+// The folder that --out names: its checkpoints and its finished model. Only the first rank writes to it.
+#pragma once
+
+#include <future>
+
+#include "gpt/train/checkpoint.h"
+#include "gpt/train/inputs.h"
+#include "gpt/train/optimizer.h"
+
+class RunFolder {
+public:
+    // Fails if using the folder could overwrite anything. Writes nothing.
+    RunFolder(const Options& options, const Ranks& ranks);
+    RunFolder(const RunFolder&) = delete;
+    ~RunFolder();
+
+    // What --resume continues from, if anything.
+    const std::optional<Checkpoint>& resumed() const { return resumed_; }
+
+    // Creates the folder, and keeps other runs out of it.
+    void claim();
+
+    // Copies the state to the host, and writes it on another thread.
+    void save_checkpoint(Optimizer& optimizer, const RunIdentity& run, const Progress& progress);
+
+    // Fails if the last checkpoint could not be written, and with `wait`, first waits until that is known.
+    void check_saved(bool wait);
+
+    void export_model(Optimizer& optimizer, const Inputs& inputs);
+
+private:
+    void lock();
+    std::span<float> collect(Optimizer& optimizer, size_t kind, int64_t size);
+    void remove_old_checkpoints() const;
+
+    const Options& options_;
+    const Ranks& ranks_;
+    fs::path path_;
+    int lock_ = -1;
+    std::optional<Checkpoint> resumed_;
+    std::array<std::unique_ptr<float[]>, state_names.size()> copies_;
+    std::future<void> saving_;
+};

@@ -1,0 +1,104 @@
+#include "gpt/train/run_log.h"
+
+#include <unistd.h>
+
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+using nlohmann::ordered_json;
+
+namespace {
+
+std::string fixed(double value, int digits) { return concat(std::fixed, std::setprecision(digits), value); }
+
+std::string clock_time(double seconds) {
+    const int64_t whole = std::llround(seconds);
+    return concat(whole / 3600, ':', std::setfill('0'), std::setw(2), whole / 60 % 60, ':', std::setw(2),
+                  whole % 60);
+}
+
+ordered_json scores_fields(const Scores& scores, const std::string& prefix) {
+    ordered_json fields = ordered_json::object();
+    if (scores.tokens) fields[prefix + "loss"] = scores.loss();
+    if (scores.tokens) fields[prefix + "perplexity"] = std::exp(scores.loss());
+    if (scores.bytes) fields[prefix + "bits_per_byte"] = scores.bits_per_byte();
+    if (scores.hellaswag) fields["hellaswag"] = *scores.hellaswag;
+    return fields;
+}
+
+}  // namespace
+
+RunLog::RunLog(const fs::path& folder, const RunIdentity& run, const Progress& start, double peak_flops,
+               double memory_gib, const Ranks& ranks)
+    : run_(run), ranks_(ranks), start_(start), peak_flops_(peak_flops), memory_gib_(memory_gib) {
+    if (folder.empty() || ranks.rank()) return;
+    path_ = folder / "log.jsonl";
+    if (fs::exists(path_)) {
+        size_t kept = 0;
+        std::ifstream old(path_);
+        for (std::string text; start.step && std::getline(old, text) && !old.eof(); kept += text.size() + 1) {
+            const auto line = ordered_json::parse(text, nullptr, false);
+            if (line.is_object() && line.value("step", ordered_json()) > start.step) break;
+        }
+        fs::resize_file(path_, kept);
+    }
+    file_.open(path_, std::ios::app);
+    require(file_.good(), "cannot write ", path_.string(), " (", std::strerror(errno),
+            "): choose another --out");
+}
+
+void RunLog::write(const ordered_json& line) {
+    if (ranks_.rank()) return;
+    if (path_.empty()) {
+        if (!isatty(STDOUT_FILENO)) std::cout << line.dump() + "\n" << std::flush;
+        return;
+    }
+    file_ << line.dump() + "\n" << std::flush;
+    require(file_.good(), "cannot write ", path_.string(), " (", std::strerror(errno),
+            "): make room, then --resume");
+}
+
+void RunLog::step(const Progress& progress, const StepResult& result, double seconds) {
+    const Recipe& recipe = run_.recipe;
+    const double lr = recipe.adamw(progress.step).lr, speed = double(recipe.step_tokens) / seconds;
+    const double mfu = speed * run_.config.training_flops(recipe.seq) / (peak_flops_ * ranks_.size());
+    const char* skipped = !result.targets    ? "no targets"
+                          : !result.finite() ? "the gradient is not finite"
+                                             : nullptr;
+
+    // A number that is not finite, such as the MFU of a device whose peak is unknown, becomes null.
+    ordered_json line = {
+        {"step", progress.step},         {"loss", result.loss},       {"lr", lr},
+        {"grad_norm", result.grad_norm}, {"tokens_per_s", speed},     {"mfu", mfu},
+        {"seconds", progress.seconds},   {"memory_gib", memory_gib_}, {"targets", result.targets}};
+    if (skipped) line["skipped"] = skipped;
+    write(line);
+
+    const int64_t done = progress.step - start_.step, left = recipe.steps - progress.step;
+    if (done > 10 && left && !skipped && progress.seconds < last_shown_ + 1) return;
+    last_shown_ = progress.seconds;
+    say(ranks_,
+        concat("step ", progress.step, '/', recipe.steps, " | loss ", fixed(result.loss, 4), " | norm ",
+               fixed(result.grad_norm, 3), " | lr ", std::scientific, std::setprecision(2), lr, " | ",
+               fixed(1000 * seconds, 1), " ms | ", std::llround(speed), " tokens/s | ",
+               peak_flops_ > 0 ? fixed(100 * mfu, 1) + "% MFU | " : "",
+               clock_time((progress.seconds - start_.seconds) / double(done) * double(left)), " left",
+               skipped ? concat(" | skipped: ", skipped) : ""));
+}
+
+void RunLog::validation(int64_t step, const Scores& scores) {
+    ordered_json line = {{"step", step}};
+    line.update(scores_fields(scores, "val_"));
+    write(line);
+    say(ranks_, concat("step ", step, '/', run_.recipe.steps,
+                       scores.tokens ? " | val loss " + fixed(scores.loss(), 4) : "",
+                       scores.bytes ? " | " + fixed(scores.bits_per_byte(), 4) + " bits per byte" : "",
+                       scores.hellaswag ? " | HellaSwag " + fixed(100 * *scores.hellaswag, 2) + "%" : ""));
+}
+
+std::string scores_json(const Scores& scores) {
+    ordered_json line = scores_fields(scores, "");
+    line["tokens"] = scores.tokens;
+    return line.dump();
+}

@@ -1,0 +1,139 @@
+// The commands: train, eval, sample and tokenize. See docs/pretraining.md, or run with --help.
+#include <iostream>
+#include <random>
+
+#include "gpt/text/tokenize.h"
+#include "gpt/train/cadence.h"
+#include "gpt/train/loader.h"
+#include "gpt/train/plan.h"
+#include "gpt/train/prompter.h"
+#include "gpt/train/run_folder.h"
+#include "gpt/train/run_log.h"
+#include "gpt/train/signals.h"
+
+namespace {
+
+constexpr int most_failures_in_a_row = 5;
+
+void train(const Options& options, const Ranks& ranks) {
+    // What to compute. Bad input is refused here, before anything is written.
+    RunFolder folder(options, ranks);
+    const std::optional<Checkpoint>& resumed = folder.resumed();
+    const Inputs inputs(options, options.recipe.seq.value_or(resumed ? resumed->run.recipe.seq : 0), ranks);
+    const Dataset& data = *inputs.train;
+    const Recipe recipe = choose_recipe(options, resumed ? &resumed->run.recipe : nullptr, inputs.model,
+                                        inputs.seq, data.rows(), ranks.size());
+    const RunIdentity run{inputs.model.config, recipe, data.fingerprint()};
+    if (resumed) resumed->check_continued_by(run);
+    const auto prompter = options.sample_every ? std::optional(Prompter(inputs, options)) : std::nullopt;
+    say(ranks, "recipe: " + recipe.describe());
+
+    // How to compute it.
+    const OpenDevice device(options, ranks);
+    const std::unique_ptr<Backend> host = open_cpu();
+    const std::unique_ptr<Collectives> collectives = ranks.connect(*device.backend);
+    const Machine machine{*device.backend, *host, *collectives};
+    const TrainingPlan plan =
+        plan_training(options, inputs, recipe, machine, device.type, ranks, [&](Model& model, int64_t batch) {
+            rehearse_evaluation(model, inputs, batch);
+            if (prompter) prompter->rehearse(model);
+        });
+    const DeviceInfo info = machine.device.info();
+    say(ranks, "each rank: " + plan.describe(info));
+
+    // Where to start.
+    Progress progress = resumed ? resumed->progress : Progress{};
+    Loader loader(data, recipe, plan, ranks, progress.step + 1);
+    Arenas arenas = plan.allocate(machine);
+    Trainer trainer(machine, arenas, run.config, plan);
+    Optimizer& optimizer = trainer.optimizer();
+    optimizer.load(resumed ? resumed->state() : StateValues{inputs.model.starting_values(recipe.seed)},
+                   progress.updates);
+    if (resumed) say(ranks, "resuming from " + resumed->folder.string());
+    if (options.out.empty()) say(ranks, "no --out, so nothing will be saved");
+
+    folder.claim();
+    catch_stop_signals();
+    RunLog log(options.out, run, progress, info.peak_flops, plan.device_gib(info), ranks);
+    Cadence cadence(options, inputs, recipe, plan.batch, ranks);
+    const auto validate = [&] {
+        log.validation(progress.step,
+                       evaluate(trainer.updated_model(), inputs, cadence.val_rows(), plan.batch, ranks));
+    };
+    if (inputs.model.pretrained() && !resumed && cadence.validates(0)) validate();
+
+    Stopwatch watch;
+    for (int failures = 0; progress.step < recipe.steps;) {
+        const int64_t step = ++progress.step;
+        const StepResult result = trainer.step(loader.next(), recipe.adamw(step), float(recipe.clip));
+        if (result.targets) failures = result.finite() ? 0 : failures + 1;
+
+        // While steps fail, a new checkpoint would only push out a good one.
+        const bool stopping = ranks.any(stop_requested()) && step < recipe.steps;
+        const bool saves = cadence.saves(step, stopping) && !failures;
+        const bool pauses = saves || cadence.validates(step) || cadence.samples(step);
+
+        // An update usually overlaps the next step, and is timed with it. A pause is no part of any step.
+        if (pauses) trainer.updated_model();
+        const double seconds = watch.lap();
+        progress.seconds += seconds;
+        progress.updates = optimizer.updates();
+        log.step(progress, result, seconds);
+        require(failures < most_failures_in_a_row, "the gradient was not finite for ", failures,
+                " steps in a row: lower --lr, and --resume from the last checkpoint if there is one");
+
+        if (cadence.validates(step)) validate();
+        if (cadence.samples(step) && ranks.rank() == 0)
+            prompter->sample(trainer.updated_model(), recipe.seed + step, std::cerr);
+        if (saves) folder.save_checkpoint(optimizer, run, progress);
+        folder.check_saved(stopping);
+        if (stopping)
+            return say(ranks, concat("stopped after step ", step, saves ? ": continue with --resume" : ""));
+        if (pauses) watch.lap();
+    }
+    folder.export_model(optimizer, inputs);
+}
+
+void eval(const Options& options, const Ranks& ranks) {
+    const Inputs inputs(options, options.recipe.seq.value_or(0), ranks);
+    const OpenDevice device(options, ranks);
+    LoadedModel loaded(options, inputs, device, std::max(inputs.seq, inputs.hellaswag_length()),
+                       [&](Model& model, int64_t batch) { rehearse_evaluation(model, inputs, batch); });
+    const int64_t rows = options.val_batches ? *options.val_batches * loaded.batch * ranks.size() : INT64_MAX;
+    const Scores scores = evaluate(*loaded.model, inputs, rows, loaded.batch, ranks);
+    if (ranks.rank() == 0) std::cout << scores_json(scores) << '\n';
+}
+
+void sample(const Options& options, const Ranks& ranks) {
+    const Inputs inputs(options, 0, ranks);
+    const Prompter prompter(inputs, options);
+    const OpenDevice device(options, ranks);
+    LoadedModel loaded(options, inputs, device, std::min(prompter.longest(), inputs.model.config.context),
+                       [&](Model& model, int64_t) { prompter.rehearse(model); });
+    const uint64_t seed = options.recipe.seed.value_or(std::random_device()());
+    if (options.sample.chat && !options.sample.prompt)
+        prompter.converse(*loaded.model, seed, std::cin, std::cout);
+    else
+        prompter.sample(*loaded.model, seed, std::cout);
+}
+
+void tokenize(const Options& options) {
+    const TokenizeOptions shards{options.out, options.text_field, options.shard_tokens, options.val_tokens};
+    std::cerr << write_shards(options.train, Tokenizer(options.tokenizer), shards) << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+    const std::optional<Options> options = parse_options(argc, argv);
+    if (!options) return 0;
+    if (options->command == Command::train || options->command == Command::eval)
+        return run_on_ranks(int(options->ranks), argv, [&](const Ranks& ranks) {
+            options->command == Command::train ? train(*options, ranks) : eval(*options, ranks);
+        });
+    options->command == Command::sample ? sample(*options, Ranks()) : tokenize(*options);
+    return 0;
+} catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+}
