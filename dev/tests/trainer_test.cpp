@@ -1,0 +1,314 @@
+// The step's bookkeeping: buckets, the ring, offload, and the events between streams. Real ranks are in
+// test_sharding.py.
+#include "gpt/train/trainer.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+#include <ranges>
+
+#include "dev/forwarding_backend.h"
+#include "gpt/train/ranks.h"
+
+namespace {
+
+using testing::ElementsAreArray;
+
+Config small_config(bool tied) {
+    return {.vocab = 250,
+            .context = 32,
+            .layers = 5,
+            .width = 64,
+            .hidden = 128,
+            .heads = 2,
+            .tied = tied,
+            .qkv_bias = true,
+            .out_bias = true,
+            .mlp_bias = true};
+}
+
+Batch random_batch(std::mt19937& random) {
+    Batch batch{.rows = 2, .length = 32};
+    for (int32_t i = 0; i < batch.rows * batch.length; ++i) {
+        batch.inputs.push_back(int32_t(random() % 250));
+        batch.targets.push_back(int32_t(random() % 250));
+        batch.positions.push_back(i % 32);
+    }
+    return batch;
+}
+
+// Makes one stream late: before each thing that it does, it has to make a large copy.
+class HeldBack : public ForwardingBackend {
+public:
+    HeldBack(Backend& inner, Stream late)
+        : ForwardingBackend(inner),
+          late_(late),
+          device_(inner, bytes),
+          pinned_(inner, bytes, Memory::pinned),
+          to_(device_.take(Type::i32, 1, bytes / 4)),
+          from_(pinned_.take(Type::i32, 1, bytes / 4)) {}
+
+    void run(const Op& op, Stream stream) override { delay(stream), inner_.run(op, stream); }
+    void copy(Tensor to, Tensor from, Stream stream) override {
+        delay(stream), inner_.copy(to, from, stream);
+    }
+
+private:
+    void delay(Stream stream) {
+        if (stream == late_) inner_.copy(to_, from_, stream);
+    }
+
+    static constexpr int64_t bytes = 4 << 20;
+    Stream late_;
+    Arena device_, pinned_;
+    Tensor to_, from_;
+};
+
+// Stands for a second rank. Its sums and weights are nonsense, but it reads and writes what a real collective
+// would, on the same stream, so a missing event changes the result.
+class Twin : public Collectives {
+public:
+    explicit Twin(Backend& backend) : backend_(backend) {}
+    int rank() const override { return 0; }
+    int size() const override { return 2; }
+    void reduce_scatter(Tensor whole) override { move_half(whole, 1), reduced += whole.size(); }
+    void all_gather(Tensor whole) override { move_half(whole, 0); }
+    void all_reduce(Tensor) override {}
+
+    int64_t reduced = 0;
+
+private:
+    void move_half(Tensor whole, int64_t from) {
+        const int64_t half = whole.size() / 2;
+        backend_.copy(whole.col_range((1 - from) * half, half), whole.col_range(from * half, half),
+                      Stream::collective);
+    }
+
+    Backend& backend_;
+};
+
+// A trainer whose memory starts out full of NaN, so that whatever reads an unused part of it shows.
+struct Rig {
+    Config config;
+    Plan plan;
+    std::unique_ptr<Backend> host = open_cpu();
+    Arenas arenas;
+    Trainer trainer;
+    std::mt19937 random{1};
+
+    Rig(Backend& backend, Collectives& collectives, const Config& config, const Plan& plan)
+        : config(config),
+          plan(plan),
+          arenas{poisoned(backend, Memory::device), poisoned(backend, Memory::pinned),
+                 poisoned(backend, Memory::pinned)},
+          trainer({backend, *host, collectives}, arenas, config, plan) {
+        trainer.optimizer().load({random_values(ParameterTable(config), 1)}, 0);
+    }
+
+    static Arena poisoned(Backend& backend, Memory where) {
+        std::vector<float> nans(2 << 20, NAN);
+        Arena arena(backend, std::ssize(nans) * 4, where);
+        const Arena::Scope scope(arena);
+        backend.copy(arena.take(Type::f32, 1, std::ssize(nans)),
+                     {nans.data(), Type::f32, 1, std::ssize(nans)});
+        backend.finish_all();
+        return arena;
+    }
+
+    StepResult step(float clip = 0.5f) {
+        StepData data{.targets = plan.micro_batches * 64};
+        for (int i = 0; i < plan.micro_batches; ++i) data.micro_batches.push_back(random_batch(random));
+        return trainer.step(data, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, clip);
+    }
+
+    std::vector<float> state(size_t kind) {
+        std::vector<float> flat(ParameterTable(config).size());
+        trainer.optimizer().collect(kind, flat);
+        return flat;
+    }
+
+    std::vector<float> weights_after(int steps) {
+        for (int i = 0; i < steps; ++i) EXPECT_TRUE(step().finite());
+        return state(0);
+    }
+};
+
+double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+        error += std::pow(double(actual[i]) - expected[i], 2);
+        size += std::pow(double(expected[i]), 2);
+    }
+    return std::sqrt(error / size);
+}
+
+class TrainerTest : public testing::TestWithParam<std::string> {
+protected:
+    void SetUp() override {
+        if (GetParam() == "cuda" && !cuda_device_count()) GTEST_SKIP() << "no GPU";
+        backend = GetParam() == "cuda" ? open_cuda() : open_cpu();
+        alone = Ranks().connect(*backend);
+    }
+
+    Plan plain(int64_t micro_batches) const {
+        return {GetParam() == "cuda" ? Type::bf16 : Type::f32, 2, micro_batches, 32};
+    }
+
+    // No offload, then the sum on the device, then the sum on the host.
+    std::vector<Plan> plans(int64_t micro_batches) const {
+        std::vector<Plan> plans(3, plain(micro_batches));
+        for (Plan& plan : plans) plan.bucket_size = 12'000, plan.streamed_share = 0.5;
+        plans[1].offload = plans[2].offload = true;
+        plans[2].ring = micro_batches > 1 ? 3 : 2;
+        return plans;
+    }
+
+    std::unique_ptr<Backend> backend;
+    std::unique_ptr<Collectives> alone;
+};
+
+// After one step the mean is a tenth of the clipped gradient, which makes it the thing to compare.
+TEST_P(TrainerTest, BucketsOfAnySizeGiveTheSameGradient) {
+    const Config config = small_config(true);
+    Rig reference(*backend, *alone, config, plain(1));
+    const StepResult expected = reference.step();
+    ASSERT_GT(expected.grad_norm, 0.5f);
+
+    const int64_t matrix = config.width * config.hidden, block = ParameterTable(config).stages[1].size();
+    for (const int64_t size : {matrix - 8, matrix - 1, matrix, matrix + 1, block - 8, int64_t(200)})
+        for (Plan plan : plans(1)) {
+            plan.bucket_size = size;
+            Rig rig(*backend, *alone, config, plan);
+            const StepResult result = rig.step();
+            EXPECT_EQ(result.loss, expected.loss);
+            EXPECT_NEAR(result.grad_norm / expected.grad_norm, 1, 1e-5);
+            EXPECT_LT(relative_error(rig.state(1), reference.state(1)), 1e-5) << size;
+            EXPECT_LT(relative_error(rig.state(0), reference.state(0)), 1e-6) << size;
+        }
+}
+
+TEST_P(TrainerTest, OffloadCountsEveryMicroBatch) {
+    for (const bool tied : {true, false}) {
+        Rig reference(*backend, *alone, small_config(tied), plain(3));
+        reference.step(0);
+        for (Plan plan : plans(3))
+            for (const double share : {0.0, 0.4, 1.0}) {
+                plan.streamed_share = share;
+                Rig rig(*backend, *alone, small_config(tied), plan);
+                rig.step(0);
+                EXPECT_LT(relative_error(rig.state(1), reference.state(1)), 1e-6);
+                EXPECT_LT(relative_error(rig.state(2), reference.state(2)), 1e-6);
+            }
+    }
+}
+
+TEST_P(TrainerTest, StreamingEverythingGivesTheSameBitsAsNoOffload) {
+    std::vector<std::vector<float>> weights;
+    for (Plan plan : plans(3)) {
+        plan.streamed_share = 1;
+        weights.push_back(Rig(*backend, *alone, small_config(true), plan).weights_after(3));
+    }
+    EXPECT_TRUE(weights[1] == weights[0]);
+    EXPECT_TRUE(weights[2] == weights[0]);
+}
+
+TEST_P(TrainerTest, AStreamThatIsHeldBackChangesNoBit) {
+    for (const int64_t micro_batches : {1, 3})
+        for (const Plan& plan : plans(micro_batches)) {
+            const auto weights = [&](Backend& on) {
+                Twin twin(on);
+                return Rig(on, twin, small_config(micro_batches == 1), plan).weights_after(3);
+            };
+            const std::vector<float> expected = weights(*backend);
+            for (const Stream late :
+                 {Stream::compute, Stream::collective, Stream::upload, Stream::download}) {
+                if (late == Stream::compute && GetParam() == "cpu") continue;  // it is the calling thread
+                HeldBack held(*backend, late);
+                EXPECT_TRUE(weights(held) == expected)
+                    << "stream " << int(late) << ", offload " << plan.offload << ", ring " << plan.ring;
+            }
+        }
+}
+
+TEST_P(TrainerTest, EachGradientIsReducedOnceAStepAndNothingElseIs) {
+    for (const Plan& plan : {plans(3)[0], plans(3)[1], plans(1)[2]}) {
+        Twin twin(*backend);
+        Rig rig(*backend, twin, small_config(true), plan);
+        rig.step();
+        EXPECT_EQ(twin.reduced, ParameterTable(rig.config).size());
+    }
+}
+
+TEST_P(TrainerTest, AStepThatIsNotFiniteLeavesNoTrace) {
+    for (const Plan& plan : plans(1)) {
+        Rig rig(*backend, *alone, small_config(false), plan), reference(*backend, *alone, rig.config, plan);
+        const ParameterTable table(rig.config);
+        const auto poisoned = [&](int64_t first, std::span<float> values) {  // token 0's embedding is infinite
+            random_values(table, 1)(first, values);
+            const int64_t at = table.stages.back().begin - first;
+            if (at >= 0 && at < std::ssize(values)) values[at] = INFINITY;
+        };
+        const auto step = [](Rig& on, int32_t token) {
+            Batch batch = random_batch(on.random = std::mt19937(token));
+            std::ranges::replace(batch.inputs, 0, 1);
+            batch.inputs[5] = token;
+            return on.trainer.step({{batch}, 64}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).finite();
+        };
+        for (Rig* each : {&rig, &reference}) each->trainer.optimizer().load({poisoned}, 0);
+
+        EXPECT_THAT((std::vector{step(rig, 0), step(rig, 1), step(rig, 0), step(rig, 2)}),
+                    ElementsAreArray({false, true, false, true}));
+        EXPECT_TRUE(step(reference, 1) && step(reference, 2));
+        EXPECT_EQ(rig.trainer.optimizer().updates(), 2);
+        for (size_t kind = 0; kind < state_names.size(); ++kind)
+            EXPECT_TRUE(rig.state(kind) == reference.state(kind));
+    }
+}
+
+TEST_P(TrainerTest, AStepWithoutTargetsChangesNothing) {
+    Rig rig(*backend, *alone, small_config(true), plain(1));
+    const std::vector<float> before = rig.weights_after(1);
+    Batch batch = random_batch(rig.random);
+    std::ranges::fill(batch.targets, masked_target);
+    EXPECT_EQ(rig.trainer.step({{batch}, 0}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).loss, 0);
+    EXPECT_EQ(rig.trainer.optimizer().updates(), 1);
+    EXPECT_TRUE(rig.state(0) == before);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, TrainerTest, testing::Values("cpu", "cuda"),
+                         [](const auto& info) { return info.param; });
+
+TEST(Buckets, SharesCoverEveryElementOnce) {
+    const ParameterTable table(small_config(true));
+    for (const int ranks : {1, 2, 3, 7, 64})
+        for (const int64_t size : {1, 1000, 1 << 22}) {
+            std::vector<int> owners(table.size());
+            for (int rank = 0; rank < ranks; ++rank) {
+                int64_t owned = 0;
+                const auto buckets = cut_buckets(table, size, rank, ranks);
+                for (const Bucket& bucket : buckets | std::views::join) {
+                    owned += bucket.share.size;
+                    if (rank && !bucket.divided()) continue;
+                    for (int64_t i = 0; i < bucket.share.size; ++i) ++owners[bucket.share.begin + i];
+                }
+                EXPECT_LE(owned, table.size() / ranks + std::ssize(buckets) * 8 * ranks);
+            }
+            EXPECT_EQ(std::ranges::count(owners, 1), table.size()) << ranks << " ranks, size " << size;
+        }
+}
+
+TEST(Layout, TheStreamedShareIsWhatWasAskedFor) {
+    const Config config = *find_preset("gpt2-2.7b");
+    for (const int ring : {0, 2})
+        for (const double share : {0.0, 0.05, 0.35, 1.0}) {
+            Arenas counting;
+            const Layout layout(counting, config, {.offload = true, .streamed_share = share, .ring = ring}, 0,
+                                1);
+            int64_t streamed = 0;
+            for (const Piece& piece : layout.pieces | std::views::join)
+                if (piece.site == Site::streamed) streamed += piece.whole.size;
+            EXPECT_NEAR(double(streamed) / double(layout.weights.size()), share, 0.002);
+        }
+}
+
+}  // namespace
