@@ -6,6 +6,7 @@
 #include <bit>
 #include <cfloat>
 
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 namespace {
@@ -44,6 +45,7 @@ __global__ void __launch_bounds__(block_threads)
                             Partial* block_partials, unsigned* arrivals) {
     const int row = blockIdx.x / heads, head = blockIdx.x % heads, offset = threadIdx.x * pack_size;
     const bool in_head = offset < head_size;
+    await_earlier_kernels();
     const Packed query = in_head ? load(queries[row] + head * head_size + offset) : Packed{};
 
     // Merging between blocks costs about as much as two rounds, so shorter caches are not split.
@@ -116,8 +118,8 @@ void launch(const Queue& queue, const CachedAttention& op) {
     const dim3 block(lanes, block_threads / lanes);
     const int splits = std::clamp<int64_t>(3 * queue.multiprocessors / (op.q.rows * heads), 1,
                                            ceil_div(op.keys.rows, 2 * keys_in_flight * block.y));
-    launch_kernel(cached_attention_kernel, dim3(op.q.rows * heads, splits), block, 0, queue, op.q, op.keys,
-                  op.values, op.positions.as<int32_t>(), heads, op.q.cols / op.keys.cols, op.head_size,
-                  float(M_LOG2E / std::sqrt(op.head_size)), op.out, static_cast<Partial*>(queue.workspace),
-                  queue.counters);
+    launch_overlapped(cached_attention_kernel, dim3(op.q.rows * heads, splits), block, queue, op.q, op.keys,
+                      op.values, op.positions.as<int32_t>(), heads, op.q.cols / op.keys.cols, op.head_size,
+                      float(M_LOG2E / std::sqrt(op.head_size)), op.out,
+                      static_cast<Partial*>(queue.workspace), queue.counters);
 }

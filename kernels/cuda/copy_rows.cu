@@ -1,4 +1,5 @@
 // Gathers, scatters, scales and casts rows of any length and alignment.
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 namespace {
@@ -6,6 +7,7 @@ namespace {
 template <class From, class To>
 __global__ void copy_rows_kernel(Rows<From> from, Rows<To> to, const int32_t* from_rows,
                                  const int32_t* to_rows, const float* scales, int64_t count, int64_t cols) {
+    await_earlier_kernels();
     const auto [row, col] = this_threads_pack(cols);
     if (row >= count) return;
     const float scale = scales ? scales[row] : 1;
@@ -20,9 +22,9 @@ template <class From, class To>
 void copy_rows(const Queue& queue, const CopyRows& op) {
     const int64_t count = op.from_rows ? op.from_rows.size() : op.to_rows ? op.to_rows.size() : op.from.rows;
     if (count * op.from.cols == 0) return;
-    launch_kernel(copy_rows_kernel<From, To>, blocks_for_packs(count, op.from.cols), block_threads, 0, queue,
-                  op.from, op.to, op.from_rows.as<int32_t>(), op.to_rows.as<int32_t>(), op.scales.as<float>(),
-                  count, op.from.cols);
+    launch_overlapped(copy_rows_kernel<From, To>, blocks_for_packs(count, op.from.cols), block_threads, queue,
+                      op.from, op.to, op.from_rows.as<int32_t>(), op.to_rows.as<int32_t>(),
+                      op.scales.as<float>(), count, op.from.cols);
 }
 
 template <class From>

@@ -2,6 +2,7 @@
 // whole row of weights at once.
 #include "kernels/cuda/matvec.cuh"
 
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 namespace {
@@ -17,13 +18,20 @@ __global__ void __launch_bounds__(block_threads)
     const int output = min(wanted, outputs - 1);  // spare threads still join the barriers
     const bool writes = threadIdx.x == 0 && wanted < outputs;
 
+    const int step = blockDim.x * pack_size;
+    for (int col = threadIdx.x * pack_size; col < inputs; col += step) {
+        prefetch(weights[output] + col);
+        if (gated) prefetch(weights[outputs + output] + col);
+    }
+    if (writes && bias) prefetch(bias + output);
+    await_earlier_kernels();
+
     // These wait for memory while the weights do.
     const BF16 zero(0.0f), first_bias = writes && bias ? bias[output] : zero;
     const BF16 second_bias = gated && writes && bias ? bias[outputs + output] : zero;
     const Out addend = writes && residual ? residual[row][output] : Out(0.0f);
 
     float first = 0, second = 0;  // the gate and the gated value, if there is one
-    const int step = blockDim.x * pack_size;
     for (int begin = threadIdx.x * pack_size; begin < inputs; begin += packs * step) {
         Packed x[packs] = {}, first_weights[packs] = {}, second_weights[packs] = {};
 #pragma unroll
@@ -53,9 +61,9 @@ template <class Out, bool gated>
 void multiply(const Queue& queue, const Matmul& op, const Tensor& bias, Activation activation,
               const Tensor& residual) {
     const dim3 block = RowLayout(op.a.cols()).block;
-    launch_kernel(matvec_kernel<Out, gated>, op.out.rows * ceil_div(op.out.cols, block.y), block, 0, queue,
-                  op.a.values, op.b.values, op.out.rows, op.a.cols(), op.out.cols, bias.as<BF16>(),
-                  activation, residual, op.out);
+    launch_overlapped(matvec_kernel<Out, gated>, op.out.rows * ceil_div(op.out.cols, block.y), block, queue,
+                      op.a.values, op.b.values, op.out.rows, op.a.cols(), op.out.cols, bias.as<BF16>(),
+                      activation, residual, op.out);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/sum.cuh"
 #include "kernels/cuda/vectors.cuh"
 
@@ -49,6 +50,11 @@ __global__ void __launch_bounds__(block_threads)
     norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
     const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
     const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
+    for (int p = 0; gridDim.x == 1 && column(p) < width; ++p) {  // with more blocks, they are in the cache
+        prefetch(gains + column(p));
+        if (biases) prefetch(biases + column(p));
+    }
+    await_earlier_kernels();
     Packed x[packs];
     load_row(x, input[row], width);
 
@@ -158,8 +164,8 @@ void launch(const Queue& queue, const Norm& op) {
     require_packs(op.x, op.gain, op.bias, op.out);
     const RowLayout layout(op.x.cols);
     const std::array kernels{norm_kernel<1>, norm_kernel<2>, norm_kernel<3>, norm_kernel<4>};
-    launch_kernel(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, 0, queue, op,
-                  op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+    launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, queue, op,
+                      op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
 }
 
 void launch(const Queue& queue, const NormBackward& op) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/sum.cuh"
 #include "kernels/cuda/vectors.cuh"
 
@@ -99,6 +100,7 @@ __global__ void __launch_bounds__(block_threads)
     rotary_kernel(RotaryShape shape, Rows<BF16> input, int query_heads, const BF16* query_gain,
                   const BF16* key_gain, Rows<BF16> out) {
     const HeadPart part(shape, uint64_t(blockIdx.x) * blockDim.y + threadIdx.y);
+    await_earlier_kernels();
     const float* angles = part.angles(shape);
     Halves x = part.read(part.in(input));
     if (query_gain) {
@@ -157,8 +159,8 @@ __global__ void __launch_bounds__(block_threads, normed_blocks)
 void launch(const Queue& queue, const Rotary& op) {
     if (op.out.rows == 0) return;
     const RotaryShape shape(op, op.out.rows, op.out.cols / op.angles.cols);
-    launch_kernel(rotary_kernel, shape.blocks(), shape.block(), 0, queue, shape, op.x, op.query_heads,
-                  op.query_gain.as<BF16>(), op.key_gain.as<BF16>(), op.out);
+    launch_overlapped(rotary_kernel, shape.blocks(), shape.block(), queue, shape, op.x, op.query_heads,
+                      op.query_gain.as<BF16>(), op.key_gain.as<BF16>(), op.out);
 }
 
 void launch(const Queue& queue, const RotaryBackward& op) {
