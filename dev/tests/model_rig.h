@@ -1,7 +1,10 @@
 // The plainest trainer there can be, and what else tests of the model share.
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <numeric>
+#include <random>
 
 #include "gpt/model/model.h"
 
@@ -22,6 +25,21 @@ constexpr std::array<Platform, 4> all_platforms = {{{"cpu", Type::f32},
                                                     {"cpu_bf16", Type::bf16},
                                                     {"cuda", Type::bf16, CudaPath::fastest},
                                                     {"cuda_portable", Type::bf16, CudaPath::portable}}};
+
+// For tests that run on every platform. Instantiate with ON_EVERY_PLATFORM.
+class PlatformTest : public testing::TestWithParam<Platform> {
+protected:
+    void SetUp() override {
+        if (!GetParam().present()) GTEST_SKIP() << "no GPU";
+        backend = GetParam().open();
+    }
+
+    const Type type = GetParam().type;
+    std::unique_ptr<Backend> backend;
+};
+
+#define ON_EVERY_PLATFORM(Suite) \
+    INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(all_platforms), testing::PrintToStringParamName())
 
 // Shows each op to `tap`, which may change it, before another back end runs it.
 class TappedBackend : public Backend {
@@ -48,11 +66,18 @@ private:
     std::function<void(Op&)> tap_;
 };
 
+inline std::vector<float> read(Backend& backend, Tensor tensor) {
+    std::vector<float> values(tensor.size());
+    backend.copy({values.data(), Type::f32, tensor.rows, tensor.cols}, tensor);
+    backend.finish_all();
+    return values;
+}
+
 // A model with all its gradients and AdamW's state, on one device.
 struct Rig : StageOwner {
     Backend& backend;
     ParameterTable table;
-    Arena arena{backend, 24 * table.size() + (128 << 20)};
+    Arena arena{backend, 24 * table.size() + (256 << 20)};
     Tensor weights, gradients = zeros(table.size());
     Tensor master = zeros(table.size()), mean = zeros(table.size()), variance = zeros(table.size());
     Tensor total = zeros(1), updates = zeros(1, Type::i32);
@@ -103,12 +128,7 @@ struct Rig : StageOwner {
         return tensor;
     }
 
-    std::vector<float> read(Tensor tensor) const {
-        std::vector<float> values(tensor.size());
-        backend.copy({values.data(), Type::f32, tensor.rows, tensor.cols}, tensor);
-        backend.finish_all();
-        return values;
-    }
+    std::vector<float> read(Tensor tensor) const { return ::read(backend, tensor); }
 
     void await_weights(int) override {}
     Tensor open_gradients(int stage) override {
@@ -123,6 +143,46 @@ inline Batch make_batch(const std::vector<int32_t>& inputs, const std::vector<in
     for (int64_t i = 0; i < std::ssize(inputs); ++i) batch.positions.push_back(int32_t(i % length));
     return batch;
 }
+
+// Random inputs, and targets of which none is masked.
+inline Batch random_batch(const Config& config, int64_t rows, int64_t length, unsigned seed = 0) {
+    std::mt19937 random(seed);
+    std::vector<int32_t> inputs(rows * length), targets(rows * length);
+    for (auto* tokens : {&inputs, &targets})
+        for (int32_t& token : *tokens) token = int32_t(random() % config.vocab);
+    return make_batch(inputs, targets, length);
+}
+
+// Between them, these two make every choice that a block offers.
+inline Config small_gpt2() {
+    return {.family = Family::gpt2,
+            .vocab = 37,
+            .context = 320,
+            .layers = 2,
+            .width = 64,
+            .hidden = 96,
+            .heads = 1,
+            .qkv_bias = true,
+            .out_bias = true,
+            .mlp_bias = true,
+            .init_deviation = 0.1f};
+}
+
+inline Config small_qwen3() {
+    return {.family = Family::qwen3,
+            .vocab = 37,
+            .context = 320,
+            .layers = 2,
+            .width = 64,
+            .hidden = 96,
+            .heads = 4,
+            .kv_heads = 2,
+            .head_size = 32,
+            .tied = false,
+            .init_deviation = 0.1f};
+}
+
+inline FlatValues seeded_values(const Config& config) { return random_values(ParameterTable(config), 1); }
 
 inline std::vector<float> all_values(const ParameterTable& table, const FlatValues& values) {
     std::vector<float> all(table.size());

@@ -1,6 +1,7 @@
 // Config to and from Hugging Face's config.json, in the spellings of transformers 4 and 5.
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "gpt/files.h"
@@ -90,6 +91,13 @@ void read_llama(const JsonFields& fields, Config& config) {
                     ", which is not implemented; use a model with full attention");
 }
 
+// The double that prints as the float does: 1e-05, rather than 9.999999747378752e-06.
+double decimal(float value) {
+    std::array<char, 32> digits{};
+    std::to_chars(digits.data(), &digits.back(), value);
+    return std::stod(digits.data());
+}
+
 // transformers 4 ignores `rope_parameters`, whereas both versions read this spelling.
 json rope_scaling(const Rope& rope) {
     if (rope.scaling == Rope::Scaling::none) return nullptr;
@@ -134,7 +142,6 @@ Config parse_config(std::string_view text, const std::string& origin, std::vecto
 }
 
 std::string config_json(const Config& config) {
-    const auto decimal = [](float value) { return std::stod(concat(value)); };  // 1e-05, not 9.99999974e-06
     json fields = {{"model_type", model_types[int(config.family)]},
                    {"architectures", json::array({architectures[int(config.family)]})},
                    {"torch_dtype", "float32"},
