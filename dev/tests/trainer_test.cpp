@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "dev/forwarding_backend.h"
+#include "gpt/files.h"
 #include "gpt/train/ranks.h"
 
 namespace {
@@ -261,7 +262,7 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteLeavesNoTrace) {
         EXPECT_TRUE(step(reference, 1) && step(reference, 2));
         EXPECT_EQ(rig.trainer.optimizer().updates(), 2);
         for (size_t kind = 0; kind < state_names.size(); ++kind)
-            EXPECT_TRUE(rig.state(kind) == reference.state(kind));
+            EXPECT_TRUE(bytes_of(rig.state(kind)) == bytes_of(reference.state(kind)));
     }
 }
 

@@ -46,6 +46,7 @@ RunLog::RunLog(const fs::path& folder, const RunIdentity& run, const Progress& s
     file_.open(path_, std::ios::app);
     require(file_.good(), "cannot write ", path_.string(), " (", std::strerror(errno),
             "): choose another --out");
+    events_.emplace(folder, start.step ? start.step + 1 : 0);
 }
 
 void RunLog::write(const ordered_json& line) {
@@ -57,6 +58,7 @@ void RunLog::write(const ordered_json& line) {
     file_ << line.dump() + "\n" << std::flush;
     require(file_.good(), "cannot write ", path_.string(), " (", std::strerror(errno),
             "): make room, then --resume");
+    events_->write(line);
 }
 
 void RunLog::step(const Progress& progress, const StepResult& result, double seconds) {

@@ -5,6 +5,7 @@
 
 #include "gpt/train/checkpoint.h"
 #include "gpt/train/evaluate.h"
+#include "gpt/train/tensorboard.h"
 #include "gpt/train/trainer.h"
 
 class RunLog {
@@ -25,6 +26,7 @@ private:
     double peak_flops_, memory_gib_, last_shown_ = 0;
     fs::path path_;
     std::ofstream file_;
+    std::optional<EventFile> events_;
 };
 
 // The line that `eval` prints.
