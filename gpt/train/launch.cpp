@@ -120,27 +120,31 @@ struct Ending {
     std::string cause;
 };
 
+Ending ending_of(int rank, int wait_status) {
+    if (!WIFSIGNALED(wait_status)) return {WEXITSTATUS(wait_status)};
+    const int signal = WTERMSIG(wait_status);
+    return {128 + signal,
+            concat("rank ", rank, " was ended by signal ", signal, " (", strsignal(signal), ")")};
+}
+
 // Waits for the ranks, passing on the signals that ask them to stop. Returns the first bad ending, if any.
 Ending supervise(std::map<pid_t, int> ranks, const sigset_t& signals) {
     Ending first;
-    while (!ranks.empty()) {
+    for (bool overdue = false; !ranks.empty();) {
         siginfo_t signal{};
         if (sigwaitinfo(&signals, &signal) < 0) continue;
-        const bool from_terminal =
-            signal.si_signo == SIGINT && signal.si_code == SI_KERNEL;  // they have it too
-        if (signal.si_signo != SIGCHLD && !from_terminal) {
-            for (const auto& [pid, rank] : ranks)
-                kill(pid, signal.si_signo == SIGALRM ? SIGKILL : signal.si_signo);
+        overdue |= signal.si_signo == SIGALRM;
+        const bool all_have_it = signal.si_signo == SIGINT && signal.si_code == SI_KERNEL;  // Ctrl-C
+        if (signal.si_signo != SIGCHLD && !all_have_it) {
+            for (const auto& [pid, rank] : ranks) kill(pid, overdue ? SIGKILL : signal.si_signo);
         }
         int status = 0;
         for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0; ranks.erase(pid)) {
-            if (status == 0 || first.status != 0 || !ranks.contains(pid)) continue;
-            first = WIFSIGNALED(status)
-                        ? Ending{128 + WTERMSIG(status),
-                                 concat("rank ", ranks[pid], " was ended by signal ", WTERMSIG(status), " (",
-                                        strsignal(WTERMSIG(status)), ")")}
-                        : Ending{WEXITSTATUS(status)};
-            alarm(seconds_to_stop);
+            if (status == 0 || overdue || !ranks.contains(pid)) continue;
+            if (first.status == 0) alarm(seconds_to_stop);
+            // A killed rank may take longer to go than those that stop because of it.
+            if (first.status == 0 || (first.cause.empty() && WIFSIGNALED(status)))
+                first = ending_of(ranks[pid], status);
         }
     }
     return first;

@@ -116,6 +116,7 @@ private:
 
     // A call that is still in progress may not have queued its kernels yet.
     ncclResult_t settled(ncclResult_t status) const {
+        if (status == ncclSuccess && communicator_) status = state();
         for (; status == ncclInProgress && Clock::now() < deadline_; status = state())
             std::this_thread::yield();
         return status;

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Trains on this machine's GPUs: RANKS of them, or else all that may be used.
+# Usage: scripts/launch_local.sh --model gpt2-124m --train 'fineweb/train_*.bin' --out run
+set -euo pipefail
+count_gpus() {
+    if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+        tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | wc -l
+    else
+        nvidia-smi --list-gpus | wc -l
+    fi
+}
+ranks=${RANKS:-$(count_gpus)}
+exec "${TRAIN_GPT:-./train_gpt}" "$@" --ranks "$ranks"
