@@ -34,11 +34,11 @@ void Inputs::open_tokenizer(const Options& options) {
     Config& config = model.config;
     const Tokenizer bytes("bytes");
     no_tokenizer_reason = "pass --tokenizer with a tokenizer.json, its folder, or 'bytes'";
+    if (options.tokenizer.empty()) tokenizer_files_ = model.folder;  // also of a kind that we cannot read
     if (!options.tokenizer.empty()) {
         tokenizer.emplace(options.tokenizer);
         if (options.tokenizer != "bytes") tokenizer_files_ = options.tokenizer;
     } else if (!model.folder.empty() && fs::exists(model.folder / "tokenizer.json")) {
-        tokenizer_files_ = model.folder;
         try {
             tokenizer.emplace(model.folder.string());
         } catch (const std::runtime_error& error) {  // token shards still work
