@@ -59,10 +59,10 @@ class Run:
     trained: dict[str, Tensor]
 
 
-def make_model(family: str) -> Any:
+def make_model(family: str, **changes: Any) -> Any:
     """Gains and biases are random too, and attention is far from uniform, so that no mistake hides."""
     common = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 256}
-    config = AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **common, **CASES[family])
+    config = AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **common | CASES[family] | changes)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
