@@ -21,7 +21,7 @@ BLAS := $(shell $(CXX) -print-multiarch 2>/dev/null)/openblas-openmp
 HOST_FLAGS := -std=c++20 -I. -isystem /usr/include/$(BLAS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
 OPTIMIZE := -O2
 LIBS := -L/usr/lib/$(BLAS) -Wl,-rpath,/usr/lib/$(BLAS) -lopenblas \
-        -l:libpcre2-8.a -l:libutf8proc.a -l:libzstd.a -l:libz.a
+        -l:libutf8proc.a -l:libzstd.a -l:libz.a
 
 objects = $(patsubst %,build/%.o,$(basename $(1)))
 LIBRARY := $(call objects,$(filter-out kernels/no_cuda.cpp,$(sort $(shell find gpt kernels -name '*.cpp'))))
@@ -93,7 +93,7 @@ run:
 	$(SETUP) build
 	@$(MAKE) $(BUILD) train_gpt
 	rm -rf build/demo
-	./train_gpt --model tiny --train gpt --out build/demo
+	./train_gpt --model tiny --train gpt --steps 600 --out build/demo
 	./train_gpt sample --model build/demo/model --prompt 'for (' --tokens 300
 
 test:

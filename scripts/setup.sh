@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-build}
 
-packages=(g++ make libopenblas-openmp-dev libcxxopts-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev
+packages=(g++ make libopenblas-openmp-dev libcxxopts-dev nlohmann-json3-dev libutf8proc-dev
     libzstd-dev zlib1g-dev)
 case $purpose in
 build) ;;
