@@ -244,7 +244,8 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteLeavesNoTrace) {
     for (const Plan& plan : plans(1)) {
         Rig rig(*backend, *alone, small_config(false), plan), reference(*backend, *alone, rig.config, plan);
         const ParameterTable table(rig.config);
-        const auto poisoned = [&](int64_t first, std::span<float> values) {  // token 0's embedding is infinite
+        const auto poisoned = [&](int64_t first,
+                                  std::span<float> values) {  // token 0's embedding is infinite
             random_values(table, 1)(first, values);
             const int64_t at = table.stages.back().begin - first;
             if (at >= 0 && at < std::ssize(values)) values[at] = INFINITY;

@@ -25,14 +25,13 @@ constexpr const char* usage = R"(Trains, evaluates and samples language models.
   train_gpt sample --model run/model --prompt 'Once upon'
   train_gpt tokenize --tokenizer Qwen3-0.6B/ --out shards docs/*.jsonl
 
-Each command has its own --help.
-)";
+Each command has its own --help. Defaults that follow from the model and the data are printed at the start.)";
 
 // Declares flags to cxxopts, and afterwards checks their values and stores them.
 class Flags {
 public:
     explicit Flags(const std::string& program) : program_(program), parser_(program, usage) {
-        parser_.set_width(110).allow_unrecognised_options();
+        parser_.set_width(110).custom_help("").allow_unrecognised_options();
         parser_.add_options()("h,help", "Print this help")("version", "Print the version and the GPUs found");
     }
 
@@ -156,8 +155,8 @@ void declare_data(Flags& flags, Options& options) {
 }
 
 void declare_recipe(Flags& flags, RecipeFlags& recipe) {
-    flags.group("Recipe (defaults follow from the model and the data, and are printed)");
-    flags.whole("d,step-tokens", recipe.step_tokens, 1, billion, "Tokens in a step, over all ranks");
+    flags.group("Recipe");
+    flags.whole("d,step-tokens", recipe.step_tokens, 1, 1 << 27, "Tokens in a step, over all ranks");
     flags.whole("x,steps", recipe.steps, 1, billion, "Length of the run in steps");
     flags.real("epochs", recipe.epochs, 1e-6, 1e6, "Length of the run in passes over the data");
     flags.real("l,lr", recipe.lr, 0, 1000, "Peak learning rate");
@@ -236,11 +235,15 @@ Words normalize(const Words& words) {
     const std::map<std::string, std::string> renamed = {{"-nk", "--keep"}, {"-nm", "--keep-every"}};
     const Words dropped = {"-sl", "-sg", "-ge", "-lg", "-pn", "-pr", "-pg",
                            "-pi", "-ps", "-pf", "-a",  "-f",  "-w",  "-z"};
-    const Words lists = {"-i", "--train", "-j", "--val"};
+    const Words lists = {"-i", "--train", "-j", "--val"}, free_text = {"--prompt", "--system", "--stop"};
 
     Words result;
     for (size_t i = 0; i < words.size(); ++i) {
         const std::string &word = words[i], pair = word + " " + (i + 1 < words.size() ? words[i + 1] : "");
+        if (i > 0 && std::ranges::count(free_text, words[i - 1])) {
+            result.push_back(word);
+            continue;
+        }
         if (with_value.contains(pair)) {
             result.insert(result.end(), with_value.at(pair).begin(), with_value.at(pair).end());
             ++i;

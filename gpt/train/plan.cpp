@@ -18,6 +18,13 @@ int64_t default_batch(const DeviceInfo& device, int64_t seq) {
     return std::max<int64_t>(1, (device.is_gpu ? 65536 : 2048) / seq);
 }
 
+// A dry run builds a real batch, so it too has its limits.
+void check_batch(int64_t batch, int64_t seq) {
+    constexpr int64_t most = 1 << 24;
+    require(batch * seq <= most, "a micro-batch may have ", most, " tokens, not ", batch * seq,
+            ": lower --batch");
+}
+
 Tiling tiling_of(const PlanFlags& flags) {
     const Recompute mode = flags.recompute == "none"    ? Recompute::none
                            : flags.recompute == "block" ? Recompute::block
@@ -51,6 +58,7 @@ struct Planner {
     int64_t device_room, host_room;  // for each rank
 
     Footprint measure(const Plan& plan) const {
+        check_batch(plan.batch, recipe.seq);
         IdleBackend idle(device);
         IdleCollectives collectives(ranks);
         Arenas arenas;
@@ -181,6 +189,7 @@ LoadedModel::LoadedModel(const Options& options, const Inputs& inputs, const Ope
     };
 
     batch = options.plan.batch.value_or(default_batch(info, inputs.seq));
+    check_batch(batch, inputs.seq);
     int64_t bytes = measure();
     for (; bytes > usable_bytes(info) && !options.plan.batch && batch > 1; bytes = measure()) batch /= 2;
     require(bytes <= usable_bytes(info), "the model needs ", in_gib(bytes), " and ", info.name,
