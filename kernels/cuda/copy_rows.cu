@@ -22,8 +22,8 @@ template <class From, class To>
 void copy_rows(const Queue& queue, const CopyRows& op) {
     const int64_t count = op.from_rows ? op.from_rows.size() : op.to_rows ? op.to_rows.size() : op.from.rows;
     if (count * op.from.cols == 0) return;
-    launch_overlapped(copy_rows_kernel<From, To>, blocks_for_packs(count, op.from.cols), block_threads, queue,
-                      op.from, op.to, op.from_rows.as<int32_t>(), op.to_rows.as<int32_t>(),
+    launch_overlapped(copy_rows_kernel<From, To>, blocks_for_packs(count, op.from.cols), block_threads, 0,
+                      queue, op.from, op.to, op.from_rows.as<int32_t>(), op.to_rows.as<int32_t>(),
                       op.scales.as<float>(), count, op.from.cols);
 }
 

@@ -27,13 +27,17 @@ struct Queue {
     unsigned* counters;
 };
 
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, int bytes) {
+    if (bytes <= 48 << 10) return;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+          "asking for shared memory");
+}
+
 template <class... Parameters, class... Arguments>
 void launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes, const Queue& queue,
                    const Arguments&... arguments) {
-    if (shared_bytes > 48 << 10) {
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-              "asking for shared memory");
-    }
+    allow_shared_bytes(kernel, shared_bytes);
     kernel<<<grid, block, shared_bytes, queue.stream>>>(arguments...);
     check(cudaGetLastError(), "launching a kernel");
 }

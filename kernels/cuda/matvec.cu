@@ -61,8 +61,8 @@ template <class Out, bool gated>
 void multiply(const Queue& queue, const Matmul& op, const Tensor& bias, Activation activation,
               const Tensor& residual) {
     const dim3 block = RowLayout(op.a.cols()).block;
-    launch_overlapped(matvec_kernel<Out, gated>, op.out.rows * ceil_div(op.out.cols, block.y), block, queue,
-                      op.a.values, op.b.values, op.out.rows, op.a.cols(), op.out.cols, bias.as<BF16>(),
+    launch_overlapped(matvec_kernel<Out, gated>, op.out.rows * ceil_div(op.out.cols, block.y), block, 0,
+                      queue, op.a.values, op.b.values, op.out.rows, op.a.cols(), op.out.cols, bias.as<BF16>(),
                       activation, residual, op.out);
 }
 

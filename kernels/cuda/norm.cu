@@ -89,6 +89,7 @@ template <int packs>
 __global__ void __launch_bounds__(block_threads, backward_blocks(packs))
     norm_backward_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, Rows<BF16> doutput,
                          Rows<BF16> dresiduals, Rows<BF16> dinput, float* parts) {
+    await_earlier_kernels();
     Packed gain[packs];
     load_row(gain, gains, shape.width);
     Floats dgain[packs] = {}, dbias[packs] = {}, dx_sums[packs] = {};
@@ -164,8 +165,8 @@ void launch(const Queue& queue, const Norm& op) {
     require_packs(op.x, op.gain, op.bias, op.out);
     const RowLayout layout(op.x.cols);
     const std::array kernels{norm_kernel<1>, norm_kernel<2>, norm_kernel<3>, norm_kernel<4>};
-    launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, queue, op,
-                      op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+    launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, 0, queue,
+                      op, op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
 }
 
 void launch(const Queue& queue, const NormBackward& op) {
@@ -176,7 +177,7 @@ void launch(const Queue& queue, const NormBackward& op) {
                              norm_backward_kernel<4>};
     const int resident = queue.multiprocessors * backward_blocks(layout.packs);
     const int blocks = std::min<int64_t>(resident, ceil_div(op.x.rows, layout.block.y));
-    launch_kernel(kernels[layout.packs - 1], blocks, layout.block, 0, queue, op, op.x, op.gain.as<BF16>(),
-                  op.dout, op.dresidual, op.dx, static_cast<float*>(queue.workspace));
+    launch_overlapped(kernels[layout.packs - 1], blocks, layout.block, 0, queue, op, op.x, op.gain.as<BF16>(),
+                      op.dout, op.dresidual, op.dx, static_cast<float*>(queue.workspace));
     add_parts(queue, blocks, op.x.cols, {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
 }

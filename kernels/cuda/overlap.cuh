@@ -1,5 +1,5 @@
-// Generation is a long chain of tiny kernels, whose time would mostly go to starting each and fetching its
-// weights. In a captured graph on Hopper, a kernel does both while those before it still run.
+// A step is a chain of about a thousand kernels, and generation one of tiny ones. On Hopper, a kernel can
+// start, set itself up and prefetch while those before it still run.
 #pragma once
 
 #include "kernels/cuda/device.cuh"
@@ -12,16 +12,16 @@ __device__ inline void await_earlier_kernels() {
 }
 
 template <class... Parameters, class... Arguments>
-void launch_overlapped(void (*kernel)(Parameters...), dim3 grid, dim3 block, const Queue& queue,
-                       const Arguments&... arguments) {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(queue.stream, &capture), "launching a kernel");
+void launch_overlapped(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
+                       const Queue& queue, const Arguments&... arguments) {
+    allow_shared_bytes(kernel, shared_bytes);
     cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{.gridDim = grid,
                                     .blockDim = block,
+                                    .dynamicSmemBytes = size_t(shared_bytes),
                                     .stream = queue.stream,
                                     .attrs = &overlap,
-                                    .numAttrs = queue.hopper && capture == cudaStreamCaptureStatusActive};
+                                    .numAttrs = queue.hopper && !getenv("NOPDL")};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }

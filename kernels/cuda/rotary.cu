@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(block_threads, normed_blocks)
 void launch(const Queue& queue, const Rotary& op) {
     if (op.out.rows == 0) return;
     const RotaryShape shape(op, op.out.rows, op.out.cols / op.angles.cols);
-    launch_overlapped(rotary_kernel, shape.blocks(), shape.block(), queue, shape, op.x, op.query_heads,
+    launch_overlapped(rotary_kernel, shape.blocks(), shape.block(), 0, queue, shape, op.x, op.query_heads,
                       op.query_gain.as<BF16>(), op.key_gain.as<BF16>(), op.out);
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 namespace {
@@ -10,6 +11,7 @@ namespace {
 // Threads along x take columns, and along y parts. Then each warp finishes one column.
 __global__ void add_parts_kernel(const float* all_parts, int parts, int width,
                                  const __grid_constant__ Totals totals) {
+    await_earlier_kernels();
     float* total = totals.vectors[blockIdx.y];
     if (!total) return;
     const float* own_parts = all_parts + int64_t(blockIdx.y) * parts * width;
@@ -78,8 +80,8 @@ __global__ void sum_kernel(const float* x, int64_t size, bool squares, float* pa
 
 void add_parts(const Queue& queue, int parts, int width, const Totals& totals) {
     const dim3 grid(ceil_div(width, warp_lanes), std::size(totals.vectors));
-    launch_kernel(add_parts_kernel, grid, dim3(warp_lanes, warp_lanes), 0, queue,
-                  static_cast<const float*>(queue.workspace), parts, width, totals);
+    launch_overlapped(add_parts_kernel, grid, dim3(warp_lanes, warp_lanes), 0, queue,
+                      static_cast<const float*>(queue.workspace), parts, width, totals);
 }
 
 void add_column_sums(const Queue& queue, const Tensor& x, const Tensor& total) {

@@ -1,0 +1,218 @@
+// Times layers and whole passes on the GPU, with random inputs.
+//
+//   bench [--ops] [--portable] CASE...        --ops adds a table of where the time goes
+//
+//   head ROWS WIDTH VOCAB TILE
+//   mlp ROWS WIDTH TILE
+//   attention SEQUENCES HEADS LENGTH HEAD_SIZE
+//   pass PRESET BATCH LENGTH none|mlp|block   one micro-batch, forward and backward
+//
+// A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
+#include <deque>
+#include <functional>
+#include <iomanip>
+#include <random>
+
+#include "dev/bench/profiler.h"
+#include "gpt/model/idle_backend.h"
+#include "gpt/model/model.h"
+
+namespace {
+
+class Bench : StageOwner {
+public:
+    Bench(CudaPath path, bool shows_ops) : gpu_(open_cuda(0, path)), shows_ops_(shows_ops) {
+        std::normal_distribution<float> normal;
+        std::vector<float> values(noise_size);
+        for (float& value : values) value = normal(random_);
+        noise_ = upload(values);
+    }
+
+    void head(int64_t rows, int64_t width, int64_t vocab, int64_t tile) {
+        const Arena::Scope scope(arena_);
+        const Tensor weight = normal(round_up(vocab, 128), width, 0.02f);
+        Head head{normal(rows, width),
+                  weight,
+                  vocab,
+                  {},
+                  upload(tokens(rows, vocab)),
+                  arena_.take(Type::f32, 1, rows),
+                  tile ? tile : default_head_tile(gpu_->info(), weight.rows)};
+        const std::string name = concat("head ", rows, "x", width, "x", weight.rows);
+        report(name + " without gradients", [&](Device device) { head_loss(device, head); });
+        report(name, [&](Device device) {
+            head.dx = device.take(head.x, width);
+            device.run(Zero{head.dweight = device.arena.take(Type::f32, weight.rows, width)});
+            head_loss(device, head);
+        });
+    }
+
+    // With its norm and its residual connection.
+    void mlp(int64_t rows, int64_t width, int64_t tile) {
+        const Arena::Scope scope(arena_);
+        const auto module = [&](int64_t outputs, int64_t inputs) {
+            return Module{normal(outputs, inputs, 1 / std::sqrt(float(inputs))), normal(1, outputs, 0.02f)};
+        };
+        const Mlp mlp{{NormKind::layer, 1e-5f},
+                      Activation::gelu,
+                      {normal(1, width), normal(1, width, 0.02f)},
+                      module(4 * width, width),
+                      module(width, 4 * width),
+                      tile ? tile : default_mlp_tile(gpu_->info(), 4 * width)};
+        const Tensor x = normal(rows, width), dx = normal(rows, width);
+        report(concat("mlp ", rows, "x", width), [&](Device device) {
+            const auto like = [&](Tensor weight) {
+                return device.arena.take(Type::f32, weight.rows, weight.cols);
+            };
+            const MlpGradients gradients{{like(mlp.norm.weight), like(mlp.norm.bias)},
+                                         {like(mlp.up.weight), like(mlp.up.bias)},
+                                         like(mlp.down.weight),
+                                         like(mlp.down.bias)};
+            mlp_forward(device, mlp, x, device.take(x, width));
+            mlp_backward(device, mlp, x, dx, gradients);
+        });
+    }
+
+    void attention(int64_t sequences, int64_t heads, int64_t length, int64_t head_size) {
+        const Arena::Scope scope(arena_);
+        const auto matrix = [&] { return normal(sequences * length, heads * head_size); };
+        const auto statistics = [&, shape = attention_statistics(sequences, heads, length)] {
+            return arena_.take(Type::f32, shape.rows, shape.cols);
+        };
+        const Attention forward{matrix(), matrix(), matrix(), length, head_size, {}, matrix(), statistics()};
+        const AttentionBackward backward{forward, matrix(), matrix(), matrix(), matrix(), statistics()};
+        const std::string name = concat("attention ", sequences, "x", heads, "x", length, "x", head_size);
+        report(name + " forward", [&](Device device) { device.run(forward); });
+        report(name + " backward", [&](Device device) { device.run(backward); });
+    }
+
+    void pass(const std::string& preset, int64_t rows, int64_t length, const std::string& recompute) {
+        const Arena::Scope scope(arena_);
+        Config config = find_preset(preset).value();
+        config.context = std::max(config.context, length);
+        const ParameterTable table(config);
+        const Tensor weights = arena_.take(Type::bf16, 1, table.size());
+        upload_values(*gpu_, random_values(table, 0), weights);
+        stages_ = table.stages;
+        gpu_->run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
+
+        Batch batch{rows, length, tokens(rows * length, config.vocab), tokens(rows * length, config.vocab)};
+        for (int64_t i = 0; i < rows * length; ++i) batch.positions.push_back(int32_t(i % length));
+        const std::map<std::string, Recompute> modes{
+            {"none", Recompute::none}, {"mlp", Recompute::mlp}, {"block", Recompute::block}};
+        const Tensor loss_sum = arena_.take(Type::f32, 1, 1);
+        Model model(profiler_, arena_, config, weights, length, {modes.at(recompute)});
+        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute), "",
+             [&] { model.train(batch, 1 / float(rows * length), loss_sum, *this); });
+    }
+
+private:
+    void report(const std::string& name, const std::function<void(Device)>& layer) {
+        IdleBackend idle(gpu_->info());
+        Arena counter;
+        layer({idle, counter});
+        time(name, concat(std::fixed, std::setprecision(3), double(counter.peak()) / (1 << 30), " GiB"), [&] {
+            const Arena::Scope scope(arena_);
+            layer({profiler_, arena_});
+        });
+    }
+
+    // The median of runs back to back, for long enough that the card's clock settles under its power limit.
+    void time(const std::string& name, const std::string& memory, const std::function<void()>& work) {
+        const auto median_of = [&](int repeats) {
+            std::vector<Event> marks{gpu_->record()};
+            for (int i = 0; i < repeats; ++i) work(), marks.push_back(gpu_->record());
+            std::vector<double> seconds(repeats);
+            for (int i = 0; i < repeats; ++i) seconds[i] = gpu_->seconds_between(marks[i], marks[i + 1]);
+            std::ranges::sort(seconds);
+            return seconds[(repeats - 1) / 2];
+        };
+        const int repeats = std::max(3, int(0.25 / median_of(2)));
+        std::printf("%-48s %8.3f ms %s\n", name.c_str(), 1e3 * median_of(repeats), memory.c_str());
+        if (shows_ops_) {
+            work();  // keeps the queue full when timing starts
+            profiler_.start();
+            median_of(repeats);
+            profiler_.print(repeats);
+        }
+        std::fflush(stdout);
+    }
+
+    template <class Element>
+    Tensor upload(std::vector<Element> values) {
+        const Tensor on_device = arena_.take(type_of<Element>, 1, int64_t(values.size()));
+        gpu_->copy(on_device, {values.data(), type_of<Element>, 1, on_device.cols});
+        gpu_->finish_all();
+        return on_device;
+    }
+
+    // Runs of the same noise, each from another offset.
+    Tensor normal(int64_t rows, int64_t cols, float deviation = 1) {
+        const Tensor flat = arena_.take(Type::bf16, 1, rows * cols), scale = upload(std::vector{deviation});
+        for (int64_t first = 0; first < flat.cols; first += noise_size / 2) {
+            const int64_t count = std::min(noise_size / 2, flat.cols - first),
+                          offset = int64_t(random_() % (noise_size / 16)) * 8;
+            gpu_->run(CopyRows{.from = noise_.col_range(offset, count),
+                               .to = flat.col_range(first, count),
+                               .scales = scale});
+        }
+        return flat.reshaped(rows, cols);
+    }
+
+    std::vector<int32_t> tokens(int64_t count, int64_t vocab) {
+        std::vector<int32_t> ids(count);
+        for (int32_t& id : ids) id = int32_t(random_() % vocab);
+        return ids;
+    }
+
+    void await_weights(int) override {}
+    Tensor open_gradients(int stage) override {
+        return gradients_.col_range(stages_[stage].begin, stages_[stage].size());
+    }
+    void finish_gradients(int) override {}
+
+    static constexpr int64_t noise_size = 1 << 21;
+    std::unique_ptr<Backend> gpu_;
+    Profiler profiler_{*gpu_};
+    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
+    bool shows_ops_;
+    std::mt19937 random_;
+    Tensor noise_, gradients_;
+    std::vector<Stage> stages_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+    std::deque<std::string> words(argv + 1, argv + argc);
+    const bool shows_ops = std::erase(words, "--ops"), portable = std::erase(words, "--portable");
+    const auto word = [&] {
+        require(!words.empty(), "a case is missing or cut short; the top of dev/bench/layers.cpp lists them");
+        const std::string first = words.front();
+        words.pop_front();
+        return first;
+    };
+    const auto number = [&] { return int64_t(std::stoll(word())); };
+
+    Bench bench(portable ? CudaPath::portable : CudaPath::fastest, shows_ops);
+    do {  // braces, unlike parentheses, take their arguments in order
+        const std::string kind = word();
+        if (kind.find('=') != kind.npos) {  // TUNE
+            putenv(strdup(kind.c_str()));
+            std::printf("== %s\n", kind.c_str());
+        } else if (kind == "head") {
+            std::apply(&Bench::head, std::tuple{&bench, number(), number(), number(), number()});
+        } else if (kind == "mlp") {
+            std::apply(&Bench::mlp, std::tuple{&bench, number(), number(), number()});
+        } else if (kind == "attention") {
+            std::apply(&Bench::attention, std::tuple{&bench, number(), number(), number(), number()});
+        } else if (kind == "pass") {
+            std::apply(&Bench::pass, std::tuple{&bench, word(), number(), number(), word()});
+        } else {
+            fail("unknown case ", kind, "; the top of dev/bench/layers.cpp lists them");
+        }
+    } while (!words.empty());
+} catch (const std::exception& error) {
+    std::fprintf(stderr, "bench: %s\n", error.what());
+    return 1;
+}

@@ -1,0 +1,34 @@
+#include "kernels/cuda/tma.cuh"
+
+#include <cudaTypedefs.h>
+
+#include "kernels/cuda/device.cuh"
+
+// Asking the runtime for the driver's function keeps libcuda out of the link.
+static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "looking for tensor maps in the driver");
+    require(function, "this NVIDIA driver has no tensor maps; install one for CUDA 12 or later");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+CUtensorMap map_boxes(Tensor matrix, int box_rows, int64_t pieces_across, int64_t pieces_down) {
+    static const auto encode = find_encoder();
+    CUtensorMap map{};
+    if (!matrix) return map;
+
+    const uint64_t element = size_of(matrix.type), row_bytes = matrix.stride * element;
+    const uint64_t cols = matrix.cols / pieces_across, rows = matrix.rows / pieces_down;
+    const uint64_t extents[] = {cols, uint64_t(pieces_across), rows, uint64_t(pieces_down)};
+    const uint64_t strides[] = {round_up(cols * element, 16), row_bytes, rows * row_bytes};
+    const uint32_t box[] = {uint32_t(panel_row_bytes / element), 1, uint32_t(box_rows), 1};
+    const uint32_t steps[] = {1, 1, 1, 1};
+    const auto type =
+        matrix.type == Type::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    const CUresult status = encode(&map, type, 4, matrix.data, extents, strides, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    require(status == CUDA_SUCCESS, "internal error: the driver refused a tensor map (", status, ")");
+    return map;
+}

@@ -1,0 +1,97 @@
+// Hopper's tensor memory accelerator copies boxes of a matrix between global memory and panels.
+// What lies outside the matrix reads as zero and is never written, so kernels need no edge cases.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/barriers.cuh"
+#include "kernels/tensor.h"
+
+// Describes `matrix` as a grid of equal pieces, such as heads across and sequences down. A box is one panel
+// row wide and `box_rows` high, and stops at the edge of its piece.
+CUtensorMap map_boxes(Tensor matrix, int box_rows, int64_t pieces_across = 1, int64_t pieces_down = 1);
+
+// Whether a matrix's rows are aligned as the accelerator needs. An absent one is.
+inline bool is_mappable(Tensor matrix) {
+    return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
+           matrix.stride * size_of(matrix.type) % 16 == 0;
+}
+
+struct Box {
+    int row, col;              // within the piece
+    int across = 0, down = 0;  // which piece
+};
+
+__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Box box, Barrier& barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+        "l"(&map), "r"(box.col), "r"(box.across), "r"(box.row), "r"(box.down), "r"(barrier.address())
+        : "memory");
+}
+
+// To the same place, and the same barrier, in both blocks of a cluster.
+__device__ __forceinline__ void load_box_for_pair(uint32_t to, const CUtensorMap& map, Box box,
+                                                  Barrier& barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+        "l"(&map), "r"(box.col), "r"(box.across), "r"(box.row), "r"(box.down), "r"(barrier.address()),
+        "h"(uint16_t(0b11))
+        : "memory");
+}
+
+__device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int bytes, Barrier& barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier.address())
+        : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// These two bring data as far as the L2 cache.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Box box) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(box.col), "r"(box.across), "r"(box.row), "r"(box.down));
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Between a thread's writes to shared memory and the accelerator's, or the tensor cores', reads.
+__device__ __forceinline__ void fence_for_accelerator() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Lays a warp's 16 rows into a matrix of `Rows` rows, from the row at `to`, ready for one of its threads to
+// store.
+template <int Rows, int Pairs>
+__device__ __forceinline__ void store_rows(uint32_t to, const uint32_t (&pairs)[Pairs]) {
+#pragma unroll
+    for (int i = 0; i < Pairs; i += 4) {
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         square_address<Rows>(to, 0, 4 * i)),
+                     "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
+                     : "memory");
+    }
+    fence_for_accelerator();
+    __syncwarp();
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Box box, uint32_t from) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+        "cp.async.bulk.commit_group;" ::"l"(&map),
+        "r"(box.col), "r"(box.across), "r"(box.row), "r"(box.down), "r"(from)
+        : "memory");
+}
+
+// Until all but the last `Pending` of this thread's stores have read their shared memory.
+template <int Pending>
+__device__ __forceinline__ void await_stores_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
