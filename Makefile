@@ -17,11 +17,13 @@ override ARCHS := $(ARCHS:all=$(ALL_ARCHS))
 CCACHE := $(shell command -v ccache)
 
 # The OpenMP build of OpenBLAS shares our threads, where the default one would compete with them.
-BLAS := $(shell $(CXX) -print-multiarch 2>/dev/null)/openblas-openmp
+MULTIARCH := $(shell $(CXX) -print-multiarch 2>/dev/null)
+BLAS := $(MULTIARCH)/openblas-openmp
 HOST_FLAGS := -std=c++20 -I. -isystem /usr/include/$(BLAS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
 OPTIMIZE := -O2
+# Small libraries are linked statically where they can be, so that a binary needs little on another machine.
 LIBS := -L/usr/lib/$(BLAS) -Wl,-rpath,/usr/lib/$(BLAS) -lopenblas \
-        -l:libutf8proc.a -l:libzstd.a -l:libz.a
+        $(foreach name,utf8proc zstd z,$(or $(wildcard /usr/lib/$(MULTIARCH)/lib$(name).a),-l$(name)))
 
 objects = $(patsubst %,build/%.o,$(basename $(1)))
 LIBRARY := $(call objects,$(filter-out kernels/no_cuda.cpp,$(sort $(shell find gpt kernels -name '*.cpp'))))
