@@ -143,6 +143,12 @@ def test_a_batch_script_without_srun_is_one_rank(shard, tmp_path, start, expect_
     expect_one_ranks_run(tmp_path / "run")
 
 
+def test_ranks_divide_the_cores_that_they_share(shard, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    result = train_gpt(*flags(shard, tmp_path / "run", steps=1), "--ranks 2", env=environment)
+    assert f"CPU, {max(1, len(os.sched_getaffinity(0)) // 2)} thread" in result.stderr
+
+
 def test_two_jobs_at_once_do_not_mix(shard, tmp_path, start, expect_one_ranks_run):
     """The jobs' flags differ, so a rank that joined the wrong one would fail."""
     jobs = {tmp_path / "a": job(2), tmp_path / "b": job(2)}

@@ -1,7 +1,6 @@
 #include "gpt/train/launch.h"
 
 #include <fcntl.h>
-#include <omp.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -178,7 +177,6 @@ int start_local_ranks(int count, char** argv) {
     setenv("TRAIN_GPT_JOB", concat(random(), "-", random(), "-", random()).c_str(), 1);
     setenv("TRAIN_GPT_SIZE", concat(count).c_str(), 1);
     setenv("TRAIN_GPT_ERROR_PIPE", concat(errors[1]).c_str(), 1);
-    setenv("OMP_NUM_THREADS", concat(std::max(1, omp_get_max_threads() / count)).c_str(), 0);
 
     sigset_t signals, usual;
     sigemptyset(&signals);

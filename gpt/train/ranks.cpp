@@ -1,6 +1,10 @@
 #include "gpt/train/ranks.h"
 
+#include <omp.h>
+#include <sched.h>
+
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
 #include "gpt/train/rendezvous.h"
@@ -93,6 +97,20 @@ void require_same_arguments(const Ranks& ranks, char** argv) {
     }
 }
 
+// OpenMP's idle threads spin, so ranks that each claimed the same cores would slow each other many times
+// over.
+void share_cores(const Ranks& ranks) {
+    struct {
+        char machine[HOST_NAME_MAX + 8];
+        cpu_set_t cores;
+    } mine{};
+    gethostname(mine.machine, sizeof mine.machine);
+    sched_getaffinity(0, sizeof mine.cores, &mine.cores);
+    const std::string bytes(reinterpret_cast<const char*>(&mine), sizeof mine);
+    const int sharers = int(std::ranges::count(ranks.exchange(bytes), bytes));
+    if (!std::getenv("OMP_NUM_THREADS")) omp_set_num_threads(std::max(1, omp_get_max_threads() / sharers));
+}
+
 int run_with_peers(const Place& place, char** argv, const std::function<void(const Ranks&)>& work) {
     Links links(place);
     std::string blame;  // an error inside the work is this rank's own
@@ -100,6 +118,7 @@ int run_with_peers(const Place& place, char** argv, const std::function<void(con
         meet(place, links);
         const Ranks ranks(place, &links);
         require_same_arguments(ranks, argv);
+        share_cores(ranks);
         blame = concat("rank ", place.rank, ": ");
         work(ranks);
         ranks.barrier();

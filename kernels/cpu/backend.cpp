@@ -70,7 +70,10 @@ private:
     std::condition_variable_any ready_;
     std::deque<std::function<void()>> tasks_;
     std::exception_ptr error_;
-    std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
+    std::jthread thread_{[this, threads = omp_get_max_threads()](const std::stop_token& stop) {
+        omp_set_num_threads(threads);  // a new thread would otherwise claim every core
+        work(stop);
+    }};
 };
 
 int64_t available_memory() {
