@@ -38,6 +38,14 @@ int64_t free_device_bytes() {
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
+__global__ void empty_kernel() {}
+
+bool build_suits_current_card() {
+    cudaFuncAttributes attributes{};
+    const cudaError_t status = cudaFuncGetAttributes(&attributes, empty_kernel);
+    return status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction;
+}
+
 class CudaBackend final : public Backend {
 public:
     CudaBackend(int device, CudaPath path) : device_(device) {
@@ -45,6 +53,9 @@ public:
         check(cudaGetDeviceProperties(&card, device), "looking at the GPU");
         require(card.major >= 8, card.name, " has compute capability ", card.major, ".", card.minor,
                 ", and BF16 needs 8.0 (Ampere) or later; use a newer card, or --device cpu");
+        select_device();
+        require(build_suits_current_card(), "this build has no code for ", card.name,
+                "; run make on this machine, or make ARCHS=all");
 
         constexpr int64_t counter_bytes = Queue::counter_count * sizeof(unsigned);
         constexpr int64_t own_bytes = Queue::workspace_bytes + Cublas::workspace_bytes + counter_bytes;
