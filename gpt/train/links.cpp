@@ -69,6 +69,7 @@ std::string Links::stop_job(const std::string& cause) {
 std::vector<Links::Link*> Links::all_links() {
     const std::lock_guard lock(mutex_);
     std::vector<Link*> all;
+    all.reserve(links_.size());
     for (auto& [peer, link] : links_) all.push_back(&link);
     return all;
 }

@@ -111,7 +111,8 @@ Socket listen_for_ranks(const Place& place) {
             listen(listener.descriptor(), SOMAXCONN) == 0) {
             return listener;
         }
-        if ((error = errno) == EADDRINUSE) break;
+        error = errno;
+        if (error == EADDRINUSE) break;
     }
     fail("cannot wait for the other ranks on ", meeting_point(place), ": ", strerror(error),
          "; give this job its own ", place.one_machine() ? "TRAIN_GPT_JOB" : "MASTER_PORT");
