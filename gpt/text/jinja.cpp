@@ -188,9 +188,11 @@ private:
 
     Statement loop() {
         const std::string item = name();
+        const bool pairs = accept(",") && !name().empty();  // templates do this for tool calls only
         expect("in");
         const Expression items = operations(0);
         return [=, body = body_until("endfor")](Scope& scope, std::string& out) {
+            require(!pairs, "it loops over pairs");
             const Value list = items(scope);
             const size_t size = list ? list->size() : 0;
             for (size_t i = 0; i < size; i++) {
