@@ -17,6 +17,7 @@ constexpr int most_failures_in_a_row = 5;
 
 void train(const Options& options, const Ranks& ranks) {
     // What to compute. Bad input is refused here, before anything is written.
+    const OpenDevice device(options, ranks);
     RunFolder folder(options, ranks);
     const std::optional<Checkpoint>& resumed = folder.resumed();
     const Inputs inputs(options, options.recipe.seq.value_or(resumed ? resumed->run.recipe.seq : 0), ranks);
@@ -29,7 +30,6 @@ void train(const Options& options, const Ranks& ranks) {
     say(ranks, "recipe: " + recipe.describe());
 
     // How to compute it.
-    const OpenDevice device(options, ranks);
     const std::unique_ptr<Backend> host = open_cpu();
     const std::unique_ptr<Collectives> collectives = ranks.connect(*device.backend);
     const Machine machine{*device.backend, *host, *collectives};
@@ -80,13 +80,13 @@ void train(const Options& options, const Ranks& ranks) {
         progress.updates = optimizer.updates();
         log.step(progress, result, seconds);
         require(failures < most_failures_in_a_row, "the gradient was not finite for ", failures,
-                " steps in a row: lower --lr, and --resume from the last checkpoint if there is one");
+                " steps in a row: lower --lr, and --resume from a checkpoint or start again");
 
         if (cadence.validates(step)) validate();
         if (cadence.samples(step) && ranks.rank() == 0)
             prompter->sample(trainer.updated_model(), recipe.seed + step, std::cerr);
         if (saves) folder.save_checkpoint(optimizer, run, progress);
-        folder.check_saved(stopping);
+        if (step < recipe.steps) folder.check_saved(stopping);
         if (stopping)
             return say(ranks, concat("stopped after step ", step, saves ? ": continue with --resume" : ""));
         if (pauses) watch.lap();

@@ -74,7 +74,10 @@ def test_one_command_line_starts_a_run_and_leaves_a_finished_one_as_it_is(tmp_pa
     before = files(tmp_path / "run")
     train_gpt(*flags)
     assert before.items() <= files(tmp_path / "run").items()
+    (tmp_path / "run/model/README.md").write_text("mine")
+    shorter = weights(tmp_path / "run")
     train_gpt(*flags, "-x 5")
+    assert weights(tmp_path / "run") != shorter and (tmp_path / "run/model/README.md").read_text() == "mine"
     assert column(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
     assert "already past step 3" in refusal(*flags)
 
@@ -111,6 +114,15 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, stop, ranks):
     train_gpt(*flags, f"-x {last + 2} --resume --out", out)
     train_gpt(*flags, f"-x {last + 2} --out", tmp_path / "whole")
     assert weights(out) == weights(tmp_path / "whole")
+
+
+def test_ctrl_c_saves_even_if_it_ends_the_reader_of_the_progress(tmp_path):
+    with running(*small_run(tmp_path), ENDLESS, "-n 0 -v 1 --out", tmp_path / "run") as process:
+        await_step(process)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+    assert saved_steps(tmp_path / "run") == [read_log(tmp_path / "run")[-1]["step"]]
 
 
 def test_a_full_disk_spares_the_checkpoint_before(tmp_path):

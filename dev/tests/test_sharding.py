@@ -3,10 +3,11 @@
 import json
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
-from conftest import read_log, refusal, train_gpt, write_shard
+from conftest import ROOT, command_line, read_log, refusal, train_gpt, write_shard
 from safetensors.numpy import load_file, save_file
 from small_runs import ROUNDING, SEQ, VOCAB, checkpoint, column, small_run, state, tokens, weights, write_config
 
@@ -60,6 +61,13 @@ def test_two_runs_give_the_same_bits(tmp_path, device):
     for name in "ab":
         train_gpt(*small_run(tmp_path, device), "-x 4 --ranks 2 --offload --bucket-mib 0.05 --out", tmp_path / name)
     assert weights(tmp_path / "a") == weights(tmp_path / "b")
+
+
+def test_reductions_begin_while_backward_runs(tmp_path):
+    arguments = command_line(*small_run(tmp_path), "-x 2 --ranks 2 --bucket-mib 0.05")[1:]
+    report = subprocess.run([ROOT / "build/overlap", *arguments], capture_output=True, text=True, check=True).stdout
+    early, count = map(int, re.search(r"reduce-scatters: .*; (\d+) of (\d+) began before", report).groups())
+    assert count - early == 1 < early  # all but the embedding's
 
 
 def test_each_rank_keeps_its_share_of_the_state(tmp_path):

@@ -74,7 +74,7 @@ public:
     int size() const override { return 2; }
     void reduce_scatter(Tensor whole) override { move_half(whole, 1), reduced += whole.size(); }
     void all_gather(Tensor whole) override { move_half(whole, 0); }
-    void all_reduce(Tensor) override {}
+    void all_reduce(Tensor values) override { move_half(values, 1); }
 
     int64_t reduced = 0;
 
@@ -128,9 +128,13 @@ struct Rig {
         return flat;
     }
 
-    std::vector<float> weights_after(int steps) {
-        for (int i = 0; i < steps; ++i) EXPECT_TRUE(step().finite());
-        return state(0);
+    // The weights after some steps, followed by those steps' losses.
+    std::vector<float> outcome(int steps) {
+        std::vector<float> losses(steps);
+        for (float& loss : losses) loss = step().loss;
+        std::vector<float> result = state(0);
+        result.insert(result.end(), losses.begin(), losses.end());
+        return result;
     }
 };
 
@@ -207,7 +211,7 @@ TEST_P(TrainerTest, StreamingEverythingGivesTheSameBitsAsNoOffload) {
     std::vector<std::vector<float>> weights;
     for (Plan plan : plans(3)) {
         plan.streamed_share = 1;
-        weights.push_back(Rig(*backend, *alone, small_config(true), plan).weights_after(3));
+        weights.push_back(Rig(*backend, *alone, small_config(true), plan).outcome(3));
     }
     EXPECT_TRUE(weights[1] == weights[0]);
     EXPECT_TRUE(weights[2] == weights[0]);
@@ -218,7 +222,7 @@ TEST_P(TrainerTest, AStreamThatIsHeldBackChangesNoBit) {
         for (const Plan& plan : plans(micro_batches)) {
             const auto weights = [&](Backend& on) {
                 Twin twin(on);
-                return Rig(on, twin, small_config(micro_batches == 1), plan).weights_after(3);
+                return Rig(on, twin, small_config(micro_batches == 1), plan).outcome(3);
             };
             const std::vector<float> expected = weights(*backend);
             for (const Stream late :
@@ -269,7 +273,8 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteLeavesNoTrace) {
 
 TEST_P(TrainerTest, AStepWithoutTargetsChangesNothing) {
     Rig rig(*backend, *alone, small_config(true), plain(1));
-    const std::vector<float> before = rig.weights_after(1);
+    rig.step();
+    const std::vector<float> before = rig.state(0);
     Batch batch = random_batch(rig.random);
     std::ranges::fill(batch.targets, masked_target);
     EXPECT_EQ(rig.trainer.step({{batch}, 0}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).loss, 0);

@@ -34,15 +34,16 @@ public:
           val_every_(inputs.val || inputs.hellaswag
                          ? options.val_every.value_or(std::max<int64_t>(50, steps_ / 20))
                          : 0),
-          val_rows_(options.val_batches ? *options.val_batches * batch * ranks.size()
-                                        : 8 * recipe.step_rows()) {}
+          val_rows_(options.val_batches
+                        ? *options.val_batches * options.plan.batch.value_or(batch) * ranks.size()
+                        : 8 * recipe.step_rows()) {}
 
     int64_t val_rows() const { return val_rows_; }
     bool validates(int64_t step) const { return due(step, val_every_); }
     bool samples(int64_t step) const { return due(step, options_.sample_every); }
 
     bool saves(int64_t step, bool stopping) {
-        if (options_.out.empty() || options_.checkpoint_every == 0) return false;
+        if (options_.out.empty()) return false;
         const bool late = !options_.checkpoint_every && ranks_.any(unsaved_.seconds() > 15 * 60);
         const bool saves = late || stopping || due(step, options_.checkpoint_every.value_or(steps_)) ||
                            due(step, options_.keep_every);

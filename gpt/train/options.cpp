@@ -193,7 +193,7 @@ void declare_run(Flags& flags, Options& options) {
     flags.whole("v,val-every", options.val_every, 0, billion, "Steps between validations; 0 for none");
     flags.whole("s,sample-every", options.sample_every, 0, billion, "Steps between samples (default: none)");
     flags.whole("n,checkpoint-every", options.checkpoint_every, 0, billion,
-                "Steps between checkpoints; 0 for none (default: one every 15 minutes)");
+                "Steps between checkpoints; 0 for one only on a signal (default: every 15 minutes)");
     flags.whole("keep", options.keep, 1, billion, "Checkpoints to keep (default: 3)");
     flags.whole("keep-every", options.keep_every, 0, billion, "Also keep those at multiples of this step");
 }
@@ -224,7 +224,11 @@ void declare_tokenize(Flags& flags, Options& options) {
 // Rewrites what cxxopts would misread: llm.c's spellings, and the further files of a glob that the shell
 // expanded.
 Words normalize(const Words& words) {
-    const std::map<std::string, Words> with_value = {{"-y 0", {}},
+    const std::map<std::string, Words> with_value = {{"-e d12", {"-e", "gpt2-124m"}},
+                                                     {"-e d24", {"-e", "gpt2-350m"}},
+                                                     {"-e d36", {"-e", "gpt2-774m"}},
+                                                     {"-e d48", {"-e", "gpt2-1.5b"}},
+                                                     {"-y 0", {}},
                                                      {"-y 1", {"--resume"}},
                                                      {"-r 0", {"-r", "none"}},
                                                      {"-r 1", {"-r", "mlp"}},

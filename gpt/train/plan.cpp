@@ -149,6 +149,8 @@ TrainingPlan plan_training(const Options& options, const Inputs& inputs, const R
     const TrainingPlan plan = planner.best(options.plan);
     if (planner.fits(plan)) return plan;
     const bool card = device.is_gpu && plan.bytes.device > planner.device_room;
+    require(card || planner.host_bytes(plan.bytes) > 0, "saving this model takes ", in_gib(saving),
+            " of host memory, which is more than is free: --checkpoint-every 0 takes a third of that");
     fail("this run needs ", in_gib(card ? plan.bytes.device : planner.host_bytes(plan.bytes)), " of ",
          card ? "GPU" : "host", " memory and has room for ",
          in_gib(std::max<int64_t>(0, card ? planner.device_room : planner.host_room)),

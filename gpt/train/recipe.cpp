@@ -29,9 +29,10 @@ int64_t default_step_rows(bool pretrained, int64_t seq, int64_t data_rows) {
     return std::max<int64_t>(1, std::clamp(rows, std::min(least_tokens / seq, data_rows), most_tokens / seq));
 }
 
-// From scratch, data is worth repeating about four times, until there are twenty tokens for each parameter.
+// Fine-tuning repeats small data until there are some hundreds of steps. From scratch, data is worth
+// repeating about four times, until there are twenty tokens for each parameter.
 double default_epochs(const ModelSource& model, int64_t data_tokens, int64_t step_tokens) {
-    if (model.pretrained()) return data_tokens / step_tokens < 1000 ? 2 : 1;
+    if (model.pretrained()) return std::min(std::ceil(400 * double(step_tokens) / double(data_tokens)), 3.0);
     return std::clamp(std::floor(20.0 * double(ParameterTable(model.config).count()) / double(data_tokens)),
                       1.0, 4.0);
 }

@@ -27,15 +27,16 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& run) {
 
 // Takes a folder away in one move, so that no half of it is ever left under its name.
 void discard(const fs::path& folder) {
-    const fs::path trash = folder.parent_path() / ".discarded";
+    const fs::path trash = folder.parent_path() / ".train_gpt_discarded";
     fs::remove_all(trash);
-    if (fs::exists(folder)) fs::rename(folder, trash);
+    fs::rename(folder, trash);
     fs::remove_all(trash);
 }
 
-// Makes a folder appear under its name whole and on disk, or not at all.
+// Makes a folder appear under its name whole and on disk, or not at all. If it exists, as the model of a run
+// that was extended does, each file is replaced in that way, and any that the user has added stay.
 void publish(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {
-    const fs::path partial = folder.parent_path() / ".partial";
+    const fs::path partial = folder.parent_path() / ".train_gpt_partial";
     fs::remove_all(partial);
     fs::create_directories(partial);
     try {
@@ -45,8 +46,14 @@ void publish(const fs::path& folder, const std::function<void(const fs::path&)>&
         throw;
     }
     sync_folder(partial);
-    discard(folder);
-    fs::rename(partial, folder);
+    if (fs::exists(folder)) {
+        for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(partial), {}))
+            fs::rename(file, folder / file.filename());
+        sync_folder(folder);
+        fs::remove(partial);
+    } else {
+        fs::rename(partial, folder);
+    }
     sync_folder(folder.parent_path());
 }
 
@@ -141,7 +148,8 @@ void RunFolder::check_saved(bool wait) {
 
 void RunFolder::export_model(Optimizer& optimizer, const Inputs& inputs) {
     if (path_.empty()) return;
-    check_saved(true);
+    if (saving_.valid())
+        saving_.wait();  // where the last checkpoint found no room, the smaller model still may
     const std::span<const float> master = collect(optimizer, 0, ParameterTable(inputs.model.config).size());
     if (ranks_.rank()) return;
     publish(path_ / "model", [&](const fs::path& folder) {
@@ -150,4 +158,5 @@ void RunFolder::export_model(Optimizer& optimizer, const Inputs& inputs) {
         });
     });
     say(ranks_, "wrote " + (path_ / "model").string());
+    check_saved(true);
 }

@@ -22,6 +22,7 @@ void request_stop(int signal) {
 void catch_stop_signals() {
     std::signal(SIGINT, request_stop);
     std::signal(SIGTERM, request_stop);
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends the `tee` that reads our progress
 }
 
 bool stop_requested() { return first_request != 0; }
