@@ -115,6 +115,22 @@ TEST_F(Data, TheDocumentMaskCutsBeforeEachEndOfText) {
     EXPECT_EQ(count_target_bytes(batch, Tokenizer("bytes")), 5);
 }
 
+TEST_F(Data, ChatsChooseARowLength) {
+    const auto length_for = [&](int count, int size) {
+        std::string lines;
+        for (int i = 0; i < count; i++)
+            lines += R"({"prompt": "a", "completion": ")" + std::string(size, 'b') + "\"}\n";
+        const DataOptions options{
+            .length = 1024, .vocabulary = 257, .tokenizer = Tokenizer("bytes"), .longest_chat_row = 3000};
+        return Dataset({file("a.jsonl", lines)}, options).length();
+    };
+    EXPECT_EQ(length_for(10, 10), 256);
+    EXPECT_EQ(length_for(10, 200), 512);
+    EXPECT_EQ(length_for(2000, 200), 1024);
+    EXPECT_EQ(length_for(10, 1500), 2048);
+    EXPECT_EQ(length_for(10, 5000), 3000);
+}
+
 TEST_F(Data, AShardMayHaveMoreTokensThanItsHeaderCanCount) {
     constexpr int64_t count = (int64_t(1) << 32) + 1001, bad = int64_t(3) << 30;
     const std::string path = file("sparse.bin", shard_header(2, 1001));

@@ -56,6 +56,20 @@ std::vector<int32_t> document_starts(const DataOptions& options) {
     return {options.end_of_text};
 }
 
+// Rows grow until every chat fits. With few chats they shrink instead, so that an epoch has many steps.
+int64_t chat_row_length(const std::vector<Example>& examples, const DataOptions& options) {
+    constexpr int64_t enough_rows = 200, shortest_row = 256;
+    int64_t length = options.length, longest = 0, tokens = 0;
+    for (const Example& example : examples) {
+        longest = std::max(longest, std::ssize(example.tokens));
+        tokens += std::ssize(example.tokens);
+    }
+    while (length < std::min(longest, options.longest_chat_row))
+        length = std::min(2 * length, options.longest_chat_row);
+    while (tokens / length < enough_rows && length / 2 >= std::max(shortest_row, 2 * longest)) length /= 2;
+    return length;
+}
+
 }  // namespace
 
 Dataset::Dataset(const std::vector<std::string>& sources, const DataOptions& options)
@@ -74,6 +88,7 @@ Dataset::Dataset(const std::vector<std::string>& sources, const DataOptions& opt
         require(shards.empty() && texts.ids.empty(), texts.first_chat_file, " holds chats and ",
                 shards.empty() ? texts.first_text_file : shards[0].string(),
                 " holds plain text: give one kind only");
+        if (options.longest_chat_row > 0) length_ = chat_row_length(texts.examples, options);
         source = std::make_shared<PackedRows>(std::move(texts.examples), texts.examples_checksum, length_);
     }
     chat_format_ = texts.chat_format;

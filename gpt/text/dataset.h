@@ -21,6 +21,7 @@ struct DataOptions {
     std::string chat_template;        // --chat-template: see ChatFormat
     bool document_mask = false;       // --document-mask: keep documents apart, as chats always are
     int32_t end_of_text = -1;         // the model's, for the document mask on shards without a tokenizer
+    int64_t longest_chat_row = 0;     // if set, chats choose their own row length, up to this
 };
 
 // Stands for a row with no targets, which fills up a last batch.
@@ -36,6 +37,7 @@ public:
     Dataset(const std::vector<std::string>& sources, const DataOptions& options);
 
     int64_t rows() const { return rows_; }
+    int64_t length() const { return length_; }
     bool has_documents() const;  // whether batches carry `documents`
 
     // The format that conversations were rendered in, if there were any. Export it with the model.

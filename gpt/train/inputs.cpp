@@ -27,7 +27,7 @@ Inputs::Inputs(const Options& options, int64_t seq, const Ranks& ranks)
     say(ranks, concat("model: ", options.model, ", ", ParameterTable(model.config).count(), " parameters, ",
                       model.pretrained() ? "from its weights" : "from scratch"));
     for (const std::string& note : model.notes) say(ranks, "note: " + note);
-    open_data(options, ranks);
+    open_data(options, seq != 0, ranks);
 }
 
 void Inputs::open_tokenizer(const Options& options) {
@@ -60,22 +60,25 @@ void Inputs::open_tokenizer(const Options& options) {
             ": pass --tokenizer with the one that the model was trained with");
 }
 
-void Inputs::open_data(const Options& options, const Ranks& ranks) {
+void Inputs::open_data(const Options& options, bool seq_given, const Ranks& ranks) {
     const Config& config = model.config;
-    const DataOptions data{seq,
-                           config.vocab,
-                           tokenizer,
-                           no_tokenizer_reason,
-                           options.text_field,
-                           options.chat_template,
-                           options.document_mask,
-                           config.end_tokens.empty() ? -1 : config.end_tokens[0]};
+    DataOptions data{seq,
+                     config.vocab,
+                     tokenizer,
+                     no_tokenizer_reason,
+                     options.text_field,
+                     options.chat_template,
+                     options.document_mask,
+                     config.end_tokens.empty() ? -1 : config.end_tokens[0],
+                     seq_given ? 0 : std::min<int64_t>(config.context, 8192)};
     const auto open = [&](const std::vector<std::string>& sources,
                           const char* use) -> std::optional<Dataset> {
         if (sources.empty()) return std::nullopt;
         require(ranks.size() == 1 || !std::ranges::count(sources, "-"),
                 "several ranks cannot share standard input: save the data to a file");
         Dataset dataset(sources, data);
+        seq = data.length = dataset.length();
+        data.longest_chat_row = 0;  // validation takes the rows of training
         for (const std::string& other : ranks.exchange(dataset.fingerprint()))
             require(other == dataset.fingerprint(), "the ranks found different files under ", sources[0],
                     ": give every machine the same data");

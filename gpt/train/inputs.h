@@ -37,7 +37,7 @@ struct Inputs {
 
 private:
     void open_tokenizer(const Options& options);
-    void open_data(const Options& options, const Ranks& ranks);
+    void open_data(const Options& options, bool seq_given, const Ranks& ranks);
 
     fs::path tokenizer_files_;
 };
