@@ -1,6 +1,7 @@
 # make        builds ./train_gpt and ./test_gpt
 # make run    installs what is missing, trains a tiny model and prints a sample
 # make test   installs what is missing, and runs every test that this machine can
+# make bench  installs what is missing, and times the GPU beside PyTorch
 # make lint   installs what is missing, and runs the linters
 #
 # CUDA=0      builds for the CPU alone, as happens without nvcc
@@ -48,7 +49,7 @@ BENCH_OBJECTS := $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
 # Each other dev/NAME.cpp is a program of its own, build/NAME.
 TOOLS := $(patsubst dev/%.cpp,build/%,$(filter-out dev/bench%,$(wildcard dev/*.cpp)))
 
-.PHONY: all run test lint clean always
+.PHONY: all run test bench lint clean always
 all: train_gpt test_gpt
 
 train_gpt: build/train_gpt.o
@@ -100,8 +101,13 @@ run:
 
 test:
 	$(SETUP) test
-	@$(MAKE) $(BUILD) all build/unit_tests build/reference $(if $(BENCH_OBJECTS),build/bench) $(TOOLS)
+	@$(MAKE) $(BUILD) all build/unit_tests build/reference build/bench $(TOOLS)
 	$(IN_VENV) python dev/run_tests.py
+
+bench:
+	$(SETUP) test
+	@$(MAKE) $(BUILD) train_gpt build/bench
+	$(IN_VENV) python dev/bench.py
 
 # PyTorch's results, which test_gpt reads.
 build/reference: dev/reference.py dev/requirements.txt

@@ -174,7 +174,7 @@ private:
     static constexpr int64_t noise_size = 1 << 21;
     std::unique_ptr<Backend> gpu_;
     Profiler profiler_{*gpu_};
-    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
+    Arena arena_{*gpu_, getenv("SMALL") ? 1100ll << 20 : gpu_->info().free_bytes / 10 * 9};  // TUNE
     bool shows_ops_;
     std::mt19937 random_;
     Tensor noise_, gradients_;
