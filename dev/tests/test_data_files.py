@@ -7,9 +7,10 @@ import subprocess
 
 import numpy as np
 import pytest
-import zstandard
 from conftest import command_line, evaluate, read_log, refusal, train_gpt, write_shard
 from text_tools import print_rows, read_shard, tokenized, write_lines, write_tokenizer
+
+zstandard = pytest.importorskip("zstandard")
 
 TEXTS = ["First line\n\nsecond é", "Other <|endoftext|> text"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Fuzzes the parsers of safetensors headers, token shards and checkpoints, all at once, under the address and
+# undefined-behaviour sanitizers. Logs and findings go to build/fuzz. Needs clang-16 and libclang-rt-16-dev.
+#
+#     dev/fuzz/run.sh [SECONDS [TARGET...]]
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+seconds=${1:-600}
+targets=("${@:2}")
+((${#targets[@]})) || targets=(safetensors shard checkpoint)
+out=build/fuzz
+mkdir -p $out/{safetensors,shard,checkpoint}.corpus
+
+# One sound input of each kind to start from.
+echo '{"a":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]},"b":{"dtype":"BF16","shape":[4],"data_offsets":[16,24]},
+"c":{"dtype":"F16","shape":[4],"data_offsets":[24,32]},"__metadata__":{"format":"pt"}}' >$out/safetensors.corpus/header
+{ printf '\x88\xd8\x34\x01\x01\0\0\0\x04' && head -c 1023 /dev/zero; } >$out/shard.corpus/llmc
+{ printf 'BIN.TOK\n\x02\0\0\0\x04\0\0\0\x02' && head -c 1015 /dev/zero; } >$out/shard.corpus/llmq
+printf "\x93NUMPY\x01\0\x21\0{'descr': '<i4', 'shape': (1,), }a\0\0\0" >$out/shard.corpus/numpy
+find dev/tests/checkpoint_v1 -name checkpoint.json -exec tail -c +22 {} \; >$out/checkpoint.corpus/v1
+
+declare -A sources=(
+    [safetensors]="gpt/model/safetensors.cpp"
+    [shard]="gpt/text/shard.cpp"
+    [checkpoint]="gpt/train/checkpoint.cpp gpt/model/config.cpp gpt/model/config_json.cpp gpt/model/parameters.cpp"
+)
+for target in "${targets[@]}"; do
+    read -ra files <<<"dev/fuzz/$target.cpp gpt/files.cpp ${sources[$target]}"
+    # The linker drops the functions that a target never calls, and with them the need for the rest of the project.
+    clang++-16 -std=c++20 -I. -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+        -ffunction-sections -Wl,--gc-sections,--unresolved-symbols=ignore-all "${files[@]}" -lz -o "$out/$target"
+done
+
+declare -A jobs
+for target in "${targets[@]}"; do
+    "$out/$target" "$out/$target.corpus" -max_total_time="$seconds" -timeout=25 -artifact_prefix="$out/$target-" \
+        2>"$out/$target.log" &
+    jobs[$target]=$!
+done
+status=0
+for target in "${targets[@]}"; do
+    wait "${jobs[$target]}" || status=1
+    echo "$target: $(tail -n 1 "$out/$target.log")"
+done
+exit $status
