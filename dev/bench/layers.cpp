@@ -174,7 +174,7 @@ private:
     static constexpr int64_t noise_size = 1 << 21;
     std::unique_ptr<Backend> gpu_;
     Profiler profiler_{*gpu_};
-    Arena arena_{*gpu_, getenv("SMALL") ? 1100ll << 20 : gpu_->info().free_bytes / 10 * 9};  // TUNE
+    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
     bool shows_ops_;
     std::mt19937 random_;
     Tensor noise_, gradients_;
@@ -197,10 +197,7 @@ int main(int argc, char** argv) try {
     Bench bench(portable ? CudaPath::portable : CudaPath::fastest, shows_ops);
     do {  // braces, unlike parentheses, take their arguments in order
         const std::string kind = word();
-        if (kind.find('=') != kind.npos) {  // TUNE
-            putenv(strdup(kind.c_str()));
-            std::printf("== %s\n", kind.c_str());
-        } else if (kind == "head") {
+        if (kind == "head") {
             std::apply(&Bench::head, std::tuple{&bench, number(), number(), number(), number()});
         } else if (kind == "mlp") {
             std::apply(&Bench::mlp, std::tuple{&bench, number(), number(), number()});

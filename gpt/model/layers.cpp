@@ -104,5 +104,5 @@ int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden) {
 }
 
 int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab) {
-    return device.is_gpu ? std::min<int64_t>(4096, rows_within(400, padded_vocab)) : cpu_tile / 2;
+    return device.is_gpu ? std::min<int64_t>(2048, rows_within(400, padded_vocab)) : cpu_tile / 2;
 }

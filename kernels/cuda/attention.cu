@@ -1,9 +1,30 @@
 // Chooses each attention pass's engine and tile shape. Heads narrower than 64 or 128 are padded with zeros.
 #include "kernels/cuda/attention_hopper.cuh"
 #include "kernels/cuda/attention_portable.cuh"
-#include "kernels/cuda/tune.cuh"
 
 using namespace attention;
+
+using Launcher = void (*)(const Queue&, const Problem&, const Matrices&);
+
+// One pass's kernels, for heads of up to 64 and up to 128.
+struct Launchers {
+    Launcher hopper[2], portable[2];
+
+    void operator()(const Queue& queue, const Problem& p, const Matrices& matrices) const {
+        (queue.hopper ? hopper : portable)[p.head_size > 64](queue, p, matrices);
+    }
+};
+
+// The numbers are the head size, Hopper's warpgroups, and the tokens in a step. Where registers allow the
+// choice, more warpgroups beat longer steps.
+constexpr Launchers forward_pass{{launch_hopper<Forward, 64, 4, 64>, launch_hopper<Forward, 128, 3, 64>},
+                                 {launch_portable<Forward, 64, 64>, launch_portable<Forward, 128, 64>}};
+constexpr Launchers query_pass{
+    {launch_hopper<QueryGradient, 64, 3, 64>, launch_hopper<QueryGradient, 128, 2, 64>},
+    {launch_portable<QueryGradient, 64, 64>, launch_portable<QueryGradient, 128, 32>}};
+constexpr Launchers key_value_pass{
+    {launch_hopper<KeyValueGradient, 64, 2, 128>, launch_hopper<KeyValueGradient, 128, 2, 64>},
+    {launch_portable<KeyValueGradient, 64, 64>, launch_portable<KeyValueGradient, 128, 32>}};
 
 static Problem describe_problem(const Attention& op) {
     require(op.head_size % 8 == 0 && op.head_size <= 128, "internal error: attention cannot take heads of ",
@@ -20,43 +41,13 @@ static Problem describe_problem(const Attention& op) {
 }
 
 void launch(const Queue& queue, const Attention& op) {
-    Problem p = describe_problem(op);
-    const Matrices matrices{{op.q}, {op.k, op.v}, {op.out}};
-    const bool narrow = op.head_size <= 64;
-    if (!queue.hopper)
-        return (narrow ? launch_portable<Forward, 64, 64> : launch_portable<Forward, 128, 64>)(queue, p,
-                                                                                               matrices);
-    using L = void (*)(const Queue&, const Problem&, const Matrices&);
-    const L n[] = {launch_hopper<Forward, 64, 4, 64>, launch_hopper<Forward, 64, 3, 128>};
-    const L w[] = {launch_hopper<Forward, 128, 3, 64>, launch_hopper<Forward, 128, 2, 128>};
-    (narrow ? n : w)[tune("FWD")](queue, p, matrices);
+    forward_pass(queue, describe_problem(op), {{op.q}, {op.k, op.v}, {op.out}});
 }
 
 void launch(const Queue& queue, const AttentionBackward& op) {
     const Attention& forward = op.forward;
     Problem p = describe_problem(forward);
-    p.out = forward.out, p.dout = op.dout;
-    p.deltas = op.deltas.as<float>();
-    const bool narrow = forward.head_size <= 64;
-    using L = void (*)(const Queue&, const Problem&, const Matrices&);
-
-    const L qn[] = {launch_hopper<QueryGradient, 64, 3, 64>, launch_hopper<QueryGradient, 64, 2, 128>};
-    const L qw[] = {launch_hopper<QueryGradient, 128, 2, 64>};
-    if (tune("DQ") >= 0)
-        (queue.hopper ? narrow ? qn[tune("DQ")] : qw[0]
-         : narrow ? launch_portable<QueryGradient, 64, 64>
-                      : launch_portable<QueryGradient, 128, 32>)(queue, p,
-                                                             {{forward.q, op.dout},
-                                                              {forward.k, forward.v},
-                                                              {op.dq}});
-
-    const L kn[] = {launch_hopper<KeyValueGradient, 64, 2, 128>, launch_hopper<KeyValueGradient, 64, 3, 64>};
-    const L kw[] = {launch_hopper<KeyValueGradient, 128, 2, 64>};
-    if (tune("DKV") >= 0)
-        (queue.hopper ? narrow ? kn[tune("DKV")] : kw[0]
-         : narrow ? launch_portable<KeyValueGradient, 64, 64>
-                      : launch_portable<KeyValueGradient, 128, 32>)(queue, p,
-                                                                {{forward.k, forward.v},
-                                                                 {forward.q, op.dout},
-                                                                 {op.dk, op.dv}});
+    p.deltas = op.deltas.as<float>(), p.out = forward.out, p.dout = op.dout;
+    query_pass(queue, p, {{forward.q, op.dout}, {forward.k, forward.v}, {op.dq}});
+    key_value_pass(queue, p, {{forward.k, forward.v}, {forward.q, op.dout}, {op.dk, op.dv}});
 }

@@ -118,8 +118,8 @@ void launch(const Queue& queue, const CachedAttention& op) {
     const dim3 block(lanes, block_threads / lanes);
     const int splits = std::clamp<int64_t>(3 * queue.multiprocessors / (op.q.rows * heads), 1,
                                            ceil_div(op.keys.rows, 2 * keys_in_flight * block.y));
-    launch_overlapped(cached_attention_kernel, dim3(op.q.rows * heads, splits), block, 0, queue, op.q, op.keys,
-                      op.values, op.positions.as<int32_t>(), heads, op.q.cols / op.keys.cols, op.head_size,
-                      float(M_LOG2E / std::sqrt(op.head_size)), op.out,
+    launch_overlapped(cached_attention_kernel, dim3(op.q.rows * heads, splits), block, 0, queue, op.q,
+                      op.keys, op.values, op.positions.as<int32_t>(), heads, op.q.cols / op.keys.cols,
+                      op.head_size, float(M_LOG2E / std::sqrt(op.head_size)), op.out,
                       static_cast<Partial*>(queue.workspace), queue.counters);
 }

@@ -1,6 +1,5 @@
 // The epilogues of the blocks' matmuls on Hopper.
 #include "kernels/cuda/fused_matmul.cuh"
-#include "kernels/cuda/tune.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 using namespace fused;
@@ -150,8 +149,7 @@ struct Accumulate : Epilogue {
 
 // The count that takes the fewest steps. Splits of a tile that end together add one after the other.
 int best_splits(const Queue& queue, const Matmul& op) {
-    constexpr int most_splits = 16;
-    const int steps_to_add = tune("LINK") ? tune("LINK") : 6;
+    constexpr int most_splits = 16, steps_to_add = 6;
     const int64_t places = queue.multiprocessors / 2;
     const int64_t pairs = ceil_div(op.out.rows, 2 * tile_rows) * ceil_div(op.out.cols, Epilogue::cols);
     if (pairs * 2 * 4 > Queue::counter_count) return 1;
@@ -216,7 +214,6 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::TimesSlopes
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Accumulate& accumulate) {
-    if (tune("NOACC")) return false;
     const int splits = best_splits(queue, op);
     const auto run_with = [&](const auto& epilogue) {
         return run<Depth::down, Depth::down>(queue, op, epilogue, splits);

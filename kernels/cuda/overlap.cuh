@@ -22,6 +22,6 @@ void launch_overlapped(void (*kernel)(Parameters...), dim3 grid, dim3 block, int
                                     .dynamicSmemBytes = size_t(shared_bytes),
                                     .stream = queue.stream,
                                     .attrs = &overlap,
-                                    .numAttrs = queue.hopper && !getenv("NOPDL")};
+                                    .numAttrs = queue.hopper};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }

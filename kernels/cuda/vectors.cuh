@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/fragments.cuh"
 
 constexpr int warp_lanes = 32;
 constexpr int pack_size = 8;
@@ -58,12 +59,6 @@ struct Packed {
     }
 };
 
-__device__ inline uint32_t round_pair(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 __device__ inline Packed load(const BF16* from) {
     const uint4 words = *reinterpret_cast<const uint4*>(from);
     return {{words.x, words.y, words.z, words.w}};
@@ -81,8 +76,8 @@ __device__ inline void store_words(void* to, uint32_t a, uint32_t b, uint32_t c,
 }
 
 __device__ inline void store(BF16* to, const Floats& x) {
-    store_words(to, round_pair(x[0], x[1]), round_pair(x[2], x[3]), round_pair(x[4], x[5]),
-                round_pair(x[6], x[7]));
+    store_words(to, pack_pair(x[0], x[1]), pack_pair(x[2], x[3]), pack_pair(x[4], x[5]),
+                pack_pair(x[6], x[7]));
 }
 
 __device__ inline void store(float* to, const Floats& x) {
