@@ -10,10 +10,12 @@
 #include "dev/tests/model_rig.h"
 #include "gpt/files.h"
 #include "gpt/model/model_files.h"
+#include "gpt/model/safetensors.h"
 
 namespace {
 
 using Errors = std::map<std::string, double>;
+using Tensors = std::map<std::string, std::vector<float>>;
 
 // PyTorch's results for one family.
 struct Reference {
@@ -25,59 +27,70 @@ struct Reference {
     explicit Reference(const std::string& family)
         : folder(fs::read_symlink("/proc/self/exe").parent_path() / "build/reference" / family) {}
 
-    std::vector<float> flat(const char* name) const {
-        return all_values(table, open_model(folder / name).weights);
-    }
     Batch batch(size_t step) const {
         return make_batch(data["inputs"][step], data["targets"][step], data["length"]);
     }
 
-    // By Hugging Face's tensors, so that an error in the keys cannot hide behind the queries.
-    void compare(const char* what, std::span<const float> found, std::span<const float> expected,
-                 Errors& errors) const {
+    // Cuts the flat range into Hugging Face's tensors, so that an error in the keys cannot hide behind the
+    // queries, and appends each to its list.
+    void append(Tensors& tensors, const char* prefix, const std::vector<float>& flat,
+                bool only_vectors = false) const {
         for (const Parameter& parameter : table.parameters) {
-            int64_t first = parameter.offset;
+            auto first = flat.begin() + parameter.offset;
             for (const Parameter::Part& part : parameter.parts) {
-                errors[what + part.name] =
-                    relative_error(found.subspan(first, part.size), expected.subspan(first, part.size));
+                if (!only_vectors || part.shape.size() == 1)
+                    std::copy_n(first, part.size, std::back_inserter(tensors[prefix + part.name]));
                 first += part.size;
             }
         }
     }
 
+    // The weights hardly move, so it is their movement that is compared.
+    void append_update(Tensors& tensors, std::vector<float> trained) const {
+        std::ranges::transform(trained, all_values(table, model.weights), trained.begin(), std::minus());
+        append(tensors, "update of ", trained);
+    }
+
+    Tensors results() const {
+        Tensors tensors = {{"token losses", data["token_losses"]}, {"step losses", data["step_losses"]}};
+        const MappedFile gradients(folder / "gradients.safetensors");
+        for (const auto& [name, stored] : parse_safetensors(gradients.bytes(), "the reference")) {
+            tensors[name].resize(stored.shape[0]);
+            stored.read(0, tensors[name]);
+        }
+        append_update(tensors, all_values(table, open_model(folder / "trained").weights));
+        return tensors;
+    }
+
     // Each error as a share of what is allowed.
-    Errors shares(Errors errors, Type type) const {
-        for (auto& [name, error] : errors)
-            error /= type == Type::f32 ? 1e-4 : 2 * data["autocast_errors"].at(name).get<double>();
-        return errors;
+    Errors shares(const Tensors& found, Type type) const {
+        Errors shares;
+        for (const auto& [name, expected] : results()) {
+            const double allowed = type == Type::f32 ? 1e-4 : 2 * data["autocast_errors"][name].get<double>();
+            shares[name] = relative_error(found.at(name), expected) / allowed;
+        }
+        return shares;
     }
 };
 
-// Trains as the reference did, and returns how far from it each result is.
-Errors errors_of_training(const Reference& reference, Rig& rig) {
-    const nlohmann::json& recipe = reference.data["recipe"];
-    const AdamWSettings settings{recipe["lr"], recipe["beta1"], recipe["beta2"], recipe["epsilon"],
-                                 recipe["weight_decay"]};
-    Errors errors;
-    errors["token losses"] = relative_error(rig.model.token_losses(reference.batch(0)),
-                                            reference.data["token_losses"].get<std::vector<float>>());
-
-    std::vector<float> losses;
-    for (size_t step = 0; step < reference.data["inputs"].size(); ++step) {
-        losses.push_back(rig.mean_loss_and_gradients({reference.batch(step)}));
-        if (step == 0)
-            reference.compare("gradient of ", rig.read(rig.gradients), reference.flat("gradients"), errors);
-        rig.update(settings, recipe["clip"]);
+// Does all that dev/reference.py did.
+Tensors our_results(const Reference& reference, Rig& rig) {
+    const size_t steps = reference.data["inputs"].size();
+    Tensors results = {{"token losses", rig.model.token_losses(reference.batch(0))}};
+    for (size_t step = 0; step < steps; ++step) {
+        rig.mean_loss_and_gradients({reference.batch(step)});
+        reference.append(results, "gradient of ", rig.read(rig.gradients), /*only_vectors=*/step > 0);
     }
-    errors["step losses"] = relative_error(losses, reference.data["step_losses"].get<std::vector<float>>());
 
-    // The weights hardly move, so it is their movement that is compared.
-    const auto update = [start = reference.flat("model")](std::vector<float> trained) {
-        std::ranges::transform(trained, start, trained.begin(), std::minus());
-        return trained;
-    };
-    reference.compare("update of ", update(rig.read(rig.master)), update(reference.flat("trained")), errors);
-    return errors;
+    const nlohmann::json& recipe = reference.data["recipe"];
+    for (size_t step = 0; step < steps; ++step) {
+        results["step losses"].push_back(rig.mean_loss_and_gradients({reference.batch(step)}));
+        rig.update(
+            {recipe["lr"], recipe["beta1"], recipe["beta2"], recipe["epsilon"], recipe["weight_decay"]},
+            recipe["clip"]);
+    }
+    reference.append_update(results, rig.read(rig.master));
+    return results;
 }
 
 class WholeModel : public testing::TestWithParam<std::tuple<Platform, std::string>> {
@@ -91,7 +104,7 @@ protected:
         const Reference reference(std::get<1>(GetParam()));
         Rig rig(backend, platform.type, reference.model.config, reference.model.weights,
                 {recompute, 100, 256});
-        return reference.shares(errors_of_training(reference, rig), platform.type);
+        return reference.shares(our_results(reference, rig), platform.type);
     }
 
     const Platform platform = std::get<0>(GetParam());
@@ -121,16 +134,20 @@ TEST_P(WholeModel, CatchesPlantedBugs) {
         if (auto* adamw = std::get_if<AdamW>(&op)) adamw->settings.beta1 -= fp32 ? 0.02f : 0.1f;
     };
     const auto backend = platform.open();
-    const auto caught_by = [&](const char* check, const std::function<void(Op&)>& bug) {
+    const auto expect_caught = [&](const std::function<void(Op&)>& bug,
+                                   std::initializer_list<const char*> checks) {
         TappedBackend faulty(*backend, bug);
-        return std::ranges::any_of(shares(faulty, Recompute::mlp), [&](const auto& entry) {
-            return entry.first.starts_with(check) && entry.second > 1;
-        });
+        const Errors found = shares(faulty, Recompute::mlp);
+        for (const char* check : checks) {
+            const auto fails = [&](const auto& entry) {
+                return entry.first.starts_with(check) && entry.second > 1;
+            };
+            EXPECT_TRUE(std::ranges::any_of(found, fails)) << check;
+        }
     };
-    EXPECT_TRUE(caught_by("token losses", wrong_loss));
-    EXPECT_TRUE(caught_by("step losses", wrong_update));
-    EXPECT_TRUE(caught_by("gradient", wrong_gradient));
-    EXPECT_TRUE(caught_by("update", wrong_update));
+    expect_caught(wrong_loss, {"token losses"});
+    expect_caught(wrong_gradient, {"gradient"});
+    expect_caught(wrong_update, {"step losses", "update"});
 }
 
 INSTANTIATE_TEST_SUITE_P(, WholeModel,

@@ -3,21 +3,21 @@
     python dev/reference.py build/reference
 
 Each case gets a folder with
-    model/          the starting weights
-    gradients/      the first batch's gradients, saved as if they were weights
-    trained/        the weights after every batch has been a step of AdamW
-    reference.json  the recipe, the batches, the losses, and how far BF16 autocast is from all of these
+    model/                 the starting weights
+    gradients.safetensors  their gradients
+    trained/               the weights after every batch has been a step of AdamW
+    reference.json         the recipe, the batches, the losses, and how far BF16 autocast is from all of these
 """
 
 import copy
 import json
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -43,20 +43,13 @@ CASES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 128, "n_inner": 128, "n_head": 2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "llama": {**shape(64, 128, 4, 2), "head_dim": 64, "rope_parameters": LLAMA3_ROPE | SCALED},
     "qwen2": {
-        **shape(96, 104, 6, 2),
+        **shape(72, 104, 9, 3),
+        "head_dim": 32,
         "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4} | SCALED,
     },
     "qwen3": {**shape(64, 128, 2, 1), "head_dim": 128, "tie_word_embeddings": True},
 }
-
-
-@dataclass
-class Run:
-    token_losses: Tensor  # of the first batch, as the gradients are
-    gradients: dict[str, Tensor]
-    losses: Tensor
-    trained: dict[str, Tensor]
 
 
 def make_model(family: str, **changes: Any) -> Any:
@@ -79,67 +72,78 @@ def make_batches() -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def train(start: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> Run:
-    model = copy.deepcopy(start)
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": RECIPE["weight_decay"]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, RECIPE["lr"], (RECIPE["beta1"], RECIPE["beta2"]), RECIPE["epsilon"])
-    losses = torch.zeros(STEPS)
+def backward(model: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> Tensor:
+    """Sets the gradients of the mean loss, and returns each token's loss."""
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        logits = model(inputs).logits.float()
+    losses = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none"
+    )
+    model.zero_grad()
+    (losses.sum() / (targets >= 0).sum()).backward()
+    return losses.detach()
+
+
+def gradients_of(model: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> dict[str, Tensor]:
+    """A matrix's on the first batch, as [outputs, inputs], and a vector's on every batch, one after another.
+
+    A vector is too short for one batch to measure its rounding error, which varies threefold between batches.
+    """
+    gradients: dict[str, list[Tensor]] = {name: [] for name, _ in model.named_parameters()}
     for step in range(STEPS):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            logits = model(inputs[step]).logits.float()
-        each = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), targets[step].flatten(), ignore_index=-1, reduction="none"
-        )
-        loss = each.sum() / (targets[step] >= 0).sum()
-        optimizer.zero_grad()
-        loss.backward()
-        if step == 0:
-            token_losses = each.detach()
-            gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
+        backward(model, inputs[step], targets[step], autocast)
+        for name, parameter in model.named_parameters():
+            if step == 0 or parameter.ndim == 1:
+                gradients[name].append(parameter.grad.t() if name.startswith("transformer.h.") else parameter.grad)
+    return {name: torch.cat(parts).flatten() for name, parts in gradients.items()}
+
+
+def train(start: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> tuple[Any, dict[str, Tensor]]:
+    """The trained model, and everything that is compared."""
+    model = copy.deepcopy(start)
+    results = {"token losses": backward(model, inputs[0], targets[0], autocast), "step losses": torch.zeros(STEPS)}
+    results |= {f"gradient of {name}": g for name, g in gradients_of(model, inputs, targets, autocast).items()}
+    betas = RECIPE["beta1"], RECIPE["beta2"]
+    optimizer = torch.optim.AdamW(decay_groups(model, RECIPE["weight_decay"]), RECIPE["lr"], betas, RECIPE["epsilon"])
+    for step in range(STEPS):
+        losses = backward(model, inputs[step], targets[step], autocast)
+        results["step losses"][step] = losses.sum() / (targets[step] >= 0).sum()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), RECIPE["clip"])
         assert step > 0 or norm > RECIPE["clip"]
         optimizer.step()
-        losses[step] = loss.detach()
-    return Run(token_losses, gradients, losses, {name: p.detach() for name, p in model.named_parameters()})
+    results |= {f"update of {name}": model.get_parameter(name).data - p.data for name, p in start.named_parameters()}
+    return model, results
+
+
+def decay_groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
+    return [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
 
 
 def error(found: Tensor, expected: Tensor) -> float:
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
-def save_as_weights(start: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    model = copy.deepcopy(start)
-    for name, parameter in model.named_parameters():
-        parameter.data = tensors[name]
-    model.save_pretrained(folder)
-
-
 def write_case(family: str, folder: Path) -> None:
     torch.manual_seed(0)
     model = make_model(family)
     inputs, targets = make_batches()
-    exact, rounded = (train(model, inputs, targets, autocast) for autocast in (False, True))
-
-    errors = {"token losses": error(rounded.token_losses, exact.token_losses)}
-    errors["step losses"] = error(rounded.losses, exact.losses)
-    for name, start in model.named_parameters():
-        errors[f"gradient of {name}"] = error(rounded.gradients[name], exact.gradients[name])
-        errors[f"update of {name}"] = error(rounded.trained[name] - start.data, exact.trained[name] - start.data)
+    trained, exact = train(model, inputs, targets, autocast=False)
+    _, rounded = train(model, inputs, targets, autocast=True)
 
     model.save_pretrained(folder / "model")
-    save_as_weights(model, exact.gradients, folder / "gradients")
-    save_as_weights(model, exact.trained, folder / "trained")
+    trained.save_pretrained(folder / "trained")
+    save_file({name: exact[name] for name in exact if name.startswith("gradient")}, folder / "gradients.safetensors")
     reference = {
         "recipe": RECIPE,
         "length": LENGTH,
         "inputs": inputs.flatten(1).tolist(),
         "targets": targets.flatten(1).tolist(),
-        "token_losses": exact.token_losses.tolist(),
-        "step_losses": exact.losses.tolist(),
-        "autocast_errors": errors,
+        "token_losses": exact["token losses"].tolist(),
+        "step_losses": exact["step losses"].tolist(),
+        "autocast_errors": {name: error(rounded[name], exact[name]) for name in exact},
     }
     (folder / "reference.json").write_text(json.dumps(reference))
 
