@@ -169,7 +169,7 @@ def test_a_run_that_does_not_fit_is_refused_with_flags_that_would(tmp_path, devi
     flags = [*small_run(tmp_path, device), "--out", tmp_path / "run", "--model"]
     deep = write_config(tmp_path / "deep.json", n_layer=100, n_embd=256)
     error = refusal(*flags, deep, f"-r none -b 100000 -d {100000 * SEQ}")
-    assert re.search(r"needs [\d.]+ GiB .* room for [\d.]+ GiB.*: it fits with --batch \d+ ", error)
+    assert re.search(r"needs [\d.]+ GiB .* room for [\d.]+ .iB.*: it fits with --batch \d+ ", error)
 
     vast = write_config(tmp_path / "vast.json", n_layer=400, n_embd=16384, n_head=128)
     assert "a smaller model" in refusal(*flags, vast)

@@ -9,7 +9,7 @@
 
 #include "dev/forwarding_backend.h"
 #include "gpt/files.h"
-#include "gpt/train/ranks.h"
+#include "gpt/train/run_log.h"
 
 namespace {
 
@@ -284,6 +284,16 @@ TEST_P(TrainerTest, AStepWithoutTargetsChangesNothing) {
 
 INSTANTIATE_TEST_SUITE_P(On, TrainerTest, testing::Values("cpu", "cuda"),
                          [](const auto& info) { return info.param; });
+
+TEST(RunLog, SaysThatAStepHadNoTargets) {
+    const fs::path folder = fs::path(testing::TempDir()) / concat("run_log_", std::random_device()());
+    fs::create_directory(folder);
+    const RunIdentity run{small_config(true), {.seq = 32, .step_tokens = 32, .steps = 1}};
+    const Ranks alone;
+    RunLog(folder, run, {}, 0, 0, alone).step({.step = 1}, {}, 1);
+    EXPECT_THAT(read_file(folder / "log.jsonl"), testing::HasSubstr(R"("skipped":"no targets")"));
+    fs::remove_all(folder);
+}
 
 TEST(Buckets, SharesCoverEveryElementOnce) {
     const ParameterTable table(small_config(true));

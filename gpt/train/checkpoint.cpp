@@ -66,6 +66,7 @@ uint32_t write_state(const fs::path& path, const ParameterTable& table, std::spa
         file.write(bytes);
     };
     std::vector<NamedShape> shapes;
+    shapes.reserve(table.parameters.size());
     for (const Parameter& parameter : table.parameters)
         shapes.push_back({parameter.name, stored_shape(parameter)});
     write(safetensors_header(shapes));

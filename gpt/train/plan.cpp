@@ -9,7 +9,8 @@ namespace {
 
 constexpr double gib = 1 << 30;
 
-std::string in_gib(int64_t bytes) {
+std::string amount(int64_t bytes) {
+    if (bytes < 1 << 30) return concat(ceil_div(bytes, 1 << 20), " MiB");
     return concat(std::fixed, std::setprecision(2), double(bytes) / gib, " GiB");
 }
 
@@ -149,12 +150,12 @@ TrainingPlan plan_training(const Options& options, const Inputs& inputs, const R
     const TrainingPlan plan = planner.best(options.plan);
     if (planner.fits(plan)) return plan;
     const bool card = device.is_gpu && plan.bytes.device > planner.device_room;
-    require(card || planner.host_bytes(plan.bytes) > 0, "saving this model takes ", in_gib(saving),
+    require(card || planner.host_bytes(plan.bytes) > 0, "saving this model takes ", amount(saving),
             " of host memory, which is more than is free: --checkpoint-every 0 takes a third of that");
-    fail("this run needs ", in_gib(card ? plan.bytes.device : planner.host_bytes(plan.bytes)), " of ",
+    fail("this run needs ", amount(card ? plan.bytes.device : planner.host_bytes(plan.bytes)), " of ",
          card ? "GPU" : "host", " memory and has room for ",
-         in_gib(std::max<int64_t>(0, card ? planner.device_room : planner.host_room)),
-         !card && saving ? concat(" beside the ", in_gib(saving), " that saving takes") : "", ": ",
+         amount(std::max<int64_t>(0, card ? planner.device_room : planner.host_room)),
+         !card && saving ? concat(" beside the ", amount(saving), " that saving takes") : "", ": ",
          planner.remedy(options.plan));
 }
 
@@ -170,8 +171,8 @@ double TrainingPlan::device_gib(const DeviceInfo& device) const {
 
 std::string TrainingPlan::describe(const DeviceInfo& device) const {
     return concat(micro_batches, " x ", batch, " rows a step in ",
-                  in_gib(bytes.device + device.workspace_bytes),
-                  offload ? concat(" and ", in_gib(bytes.pinned + bytes.host), " on the host") : "",
+                  amount(bytes.device + device.workspace_bytes),
+                  offload ? concat(" and ", amount(bytes.pinned + bytes.host), " on the host") : "",
                   ring && micro_batches > 1 ? ", which keeps the sum of micro-batches" : "",
                   "; the optimizer's state is ", bytes.state, " bytes of that");
 }
@@ -194,8 +195,8 @@ LoadedModel::LoadedModel(const Options& options, const Inputs& inputs, const Ope
     check_batch(batch, inputs.seq);
     int64_t bytes = measure();
     for (; bytes > usable_bytes(info) && !options.plan.batch && batch > 1; bytes = measure()) batch /= 2;
-    require(bytes <= usable_bytes(info), "the model needs ", in_gib(bytes), " and ", info.name,
-            " has room for ", in_gib(usable_bytes(info)), ": ",
+    require(bytes <= usable_bytes(info), "the model needs ", amount(bytes), " and ", info.name,
+            " has room for ", amount(usable_bytes(info)), ": ",
             batch > 1 ? "lower --batch" : "use shorter text, or another --device");
 
     arena = Arena(*device.backend, bytes);
