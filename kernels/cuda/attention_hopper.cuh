@@ -51,7 +51,7 @@ public:
     __device__ static void run(const Problem& p, const Maps& maps, unsigned* counter) {
         Shared& shared = shared_memory<Shared>();
         if (threadIdx.x == 0) {
-            shared.resident_ring.init(4 * Warpgroups);
+            shared.resident_ring.init(Warpgroups * warpgroup_threads);
             shared.streamed_ring.init(4 * Warpgroups);
             fence_barrier_init();
         }
@@ -82,7 +82,9 @@ public:
                               statistics[0],
                               statistics[1]});
                 }
-                release(shared_.streamed_ring, stage_);
+                __syncwarp();
+                if (lane_index() == 0) shared_.streamed_ring.drained[stage_.slot].arrive();
+                stage_.step();
             }
         }
     }
@@ -222,15 +224,9 @@ private:
                     [](const Step&) {});  // over the edge of the sequence, but the ring counts on it
             }
             await_stores_read<0>();
-            release(shared_.resident_ring, slot_);
+            shared_.resident_ring.drained[slot_.slot].arrive();
+            slot_.step();
         }
-    }
-
-    template <int Slots>
-    __device__ static void release(Ring<Slots>& ring, Cursor<Slots>& at) {
-        __syncwarp();
-        if (lane_index() == 0) ring.drained[at.slot].arrive();
-        at.step();
     }
 
     Shared& shared_;

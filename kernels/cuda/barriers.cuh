@@ -59,15 +59,15 @@ struct Cursor {
     }
 };
 
-// The barriers of a ring that one thread fills and several warps drain.
+// The barriers of a ring that one thread fills and others drain.
 template <int Slots>
 struct Ring {
     Barrier filled[Slots], drained[Slots];
 
-    __device__ void init(int draining_warps) {
+    __device__ void init(int drainers) {
         for (int slot = 0; slot < Slots; ++slot) {
             filled[slot].init(1);
-            drained[slot].init(draining_warps);
+            drained[slot].init(drainers);
         }
     }
     __device__ void await_room(Cursor<Slots> at) { drained[at.slot].wait(at.parity ^ 1); }
