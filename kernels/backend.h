@@ -7,7 +7,7 @@
 
 #include "kernels/ops.h"
 
-// Only `compute` may run ops that need a workspace, which is all but CopyRows, Zero, AdamW and CountUpdate.
+// Only `compute` may run ops that need a workspace, which is all but CopyRows, Zero and AdamW.
 enum class Stream : uint8_t { compute, collective, upload, download };
 constexpr int stream_count = 4;
 

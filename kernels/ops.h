@@ -164,7 +164,8 @@ struct CachedAttention {
     Tensor out;  // like q
 };
 
-// to[to_rows[i]] = scales[i] * from[from_rows[i]], between any two floating types: a gather, a scatter, a cast.
+// to[to_rows[i]] = scales[i] * from[from_rows[i]], between any two floating types: a gather, a scatter, a
+// cast.
 struct CopyRows {
     Tensor from, to;            // may be the same where no row moves
     Tensor from_rows, to_rows;  // optional, I32 [1, count]; absent means row i
@@ -185,17 +186,12 @@ struct Sum {
 // One fused pass of clipping and AdamW over a flat range. Changes nothing if the norm is not finite.
 struct AdamW {
     AdamWSettings settings;
-    Tensor updates;       // I32 [1, 1]: how many earlier steps were applied; see CountUpdate
-    Tensor squared_norm;  // FP32 [1, 1], of the whole model's gradient
-    float clip;           // the largest norm that is left unscaled; zero for no clipping
+    int64_t updates;                           // how many earlier steps were applied
+    Tensor squared_norm;                       // FP32 [1, 1], of the whole model's gradient
+    float clip;                                // the largest norm that is left unscaled; zero for no clipping
     Tensor gradients, master, mean, variance;  // FP32 [1, n]
     Tensor weights;                            // optional, [1, n]: receives master in its own type
 };
 
-// Ends an optimizer step: counts it unless it was skipped. The host need not wait to learn which.
-struct CountUpdate {
-    Tensor updates, squared_norm;
-};
-
 using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotaryBackward,
-                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, AdamW, CountUpdate>;
+                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, AdamW>;

@@ -48,14 +48,14 @@ TEST(CpuBackend, AdamWGivesTheSameBitsHoweverItsRangeIsCut) {
             return trial.variable(trial.normal(1, size, 1, mean), Type::f32);
         };
         const Tensor gradients = state(0), master = state(0), mean = state(0), variance = state(3);
-        const Tensor weights = trial.output(1, size), updates = trial.integers({3});
+        const Tensor weights = trial.output(1, size);
         const Tensor squared_norm = trial.input({1, 1, {7}}, Type::f32);
         for (int64_t first = 0; first < size; first += piece) {
             const auto cut = [&](Tensor whole) {
                 return whole.col_range(first, std::min(piece, size - first));
             };
             trial.run(AdamW{{0.01f, 0.9f, 0.95f, 1e-8f, 0.1f},
-                            updates,
+                            3,
                             squared_norm,
                             1,
                             cut(gradients),

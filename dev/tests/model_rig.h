@@ -80,7 +80,8 @@ struct Rig : StageOwner {
     Arena arena{backend, 24 * table.size() + (256 << 20)};
     Tensor weights, gradients = zeros(table.size());
     Tensor master = zeros(table.size()), mean = zeros(table.size()), variance = zeros(table.size());
-    Tensor total = zeros(1), updates = zeros(1, Type::i32);
+    Tensor total = zeros(1);
+    int64_t updates = 0;
     Model model;
 
     Rig(Backend& backend, Type type, const Config& config, const FlatValues& values, Tiling tiling = {})
@@ -119,7 +120,7 @@ struct Rig : StageOwner {
             update_range(stage.begin, stage.decay_end, settings);
             update_range(stage.decay_end, stage.end, without_decay);
         }
-        backend.run(CountUpdate{updates, total});
+        ++updates;
     }
 
     Tensor zeros(int64_t count, Type type = Type::f32) {

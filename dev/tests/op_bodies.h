@@ -333,24 +333,20 @@ inline void adamw(Trial& trial, int64_t size, int64_t offset, int32_t updates, f
     const auto state = [&](float deviation, float mean) {
         return trial.variable(trial.normal(1, whole, deviation, mean), Type::f32).col_range(offset, size);
     };
-    const AdamW op{{0.1f, 0.9f, 0.95f, 0.01f, 0.2f},
-                   trial.integers({updates}),
-                   scalar(trial, squared_norm),
-                   clip,
-                   state(1, 0),
-                   state(1, 0),
-                   state(0.3f, 0),
-                   state(0.1f, 0.3f),
-                   has_weights ? trial.variable(trial.normal(1, whole)).col_range(offset, size) : Tensor{}};
-    for (int step = 0; step < 2; ++step) {
-        trial.run(op);
-        trial.run(CountUpdate{op.updates, op.squared_norm});
-    }
+    AdamW op{{0.1f, 0.9f, 0.95f, 0.01f, 0.2f},
+             updates,
+             scalar(trial, squared_norm),
+             clip,
+             state(1, 0),
+             state(1, 0),
+             state(0.3f, 0),
+             state(0.1f, 0.3f),
+             has_weights ? trial.variable(trial.normal(1, whole)).col_range(offset, size) : Tensor{}};
+    for (int step = 0; step < 2; ++step, ++op.updates) trial.run(op);
     trial.expect("master", op.master, fp32_only);
     trial.expect("mean", op.mean, fp32_only);
     trial.expect("variance", op.variance, fp32_only);
     trial.expect("weights", op.weights);
-    trial.expect("updates", op.updates, fp32_only);
 }
 
 // Offsets beyond 32 bits. On the GPU a few rows are repeated until a tensor has over 2^31 elements, and so

@@ -332,7 +332,7 @@ void formula(const Sum& op) {
 
 void formula(const AdamW& op) {
     const auto [lr, beta1, beta2, epsilon, weight_decay] = op.settings;
-    const double length = std::sqrt(get(op.squared_norm, 0, 0)), step = get(op.updates, 0, 0) + 1;
+    const double length = std::sqrt(get(op.squared_norm, 0, 0)), step = double(op.updates + 1);
     for (int64_t i = 0; std::isfinite(length) && i < op.master.cols; ++i) {
         const double gradient = get(op.gradients, 0, i) * (op.clip > 0 ? std::min(1.0, op.clip / length) : 1);
         const double mean = std::lerp(gradient, get(op.mean, 0, i), beta1);
@@ -345,10 +345,6 @@ void formula(const AdamW& op) {
         set(op.master, 0, i, weight);
         set(op.weights, 0, i, weight);
     }
-}
-
-void formula(const CountUpdate& op) {
-    if (std::isfinite(get(op.squared_norm, 0, 0))) ++*op.updates.as<int32_t>();
 }
 
 }  // namespace

@@ -10,9 +10,9 @@ Optimizer::Optimizer(Machine machine, Arena& arena, const Layout& layout, const 
       gradients_(gradients),
       stages_(table.stages),
       offloaded_(layout.pieces[0][0].site != Site::device),
-      pinned_(machine.device, 512, Memory::pinned),
-      on_device_{arena.take(Type::i32, 1, 1), arena.take(Type::f32, 1, 1)},
-      on_host_{pinned_.take(Type::i32, 1, 1), pinned_.take(Type::f32, 1, 1)},
+      pinned_(machine.device, 256, Memory::pinned),
+      squared_norm_(arena.take(Type::f32, 1, 1)),
+      host_squared_norm_(pinned_.take(Type::f32, 1, 1)),
       updated_(layout.stages()) {
     int64_t largest = 0;
     for (const Piece& piece : layout.pieces | std::views::join)
@@ -27,11 +27,9 @@ Optimizer::Optimizer(Machine machine, Arena& arena, const Layout& layout, const 
 
 float Optimizer::step(const AdamWSettings& settings, float clip, Tensor squared_norm) {
     Backend& device = machine_.device;
-    settings_ = settings, clip_ = clip;
-    *on_host_.updates.as<int32_t>() = int32_t(updates_);
-    device.copy(on_device_.updates, on_host_.updates);
-    device.copy(on_device_.squared_norm, squared_norm);
-    device.copy(on_host_.squared_norm, squared_norm);
+    current_ = {.settings = settings, .updates = updates_, .clip = clip};
+    device.copy(squared_norm_, squared_norm);
+    device.copy(host_squared_norm_, squared_norm);
     const Event measured = device.record();
 
     // Without offload the whole update is queued first, and keeps the device busy while the host turns round.
@@ -39,7 +37,7 @@ float Optimizer::step(const AdamWSettings& settings, float clip, Tensor squared_
     if (!offloaded_) issue_through(0);
     device.finish(measured);
 
-    const float norm = std::sqrt(*on_host_.squared_norm.as<float>());
+    const float norm = std::sqrt(*host_squared_norm_.as<float>());
     if (std::isfinite(norm))
         ++updates_;
     else
@@ -104,19 +102,19 @@ void Optimizer::update_on_host(const Piece& piece) {
 
 void Optimizer::adamw(Backend& backend, Stream stream, const Piece& piece, Tensor gradients,
                       const State& state, Tensor weights) const {
-    const Scalars& scalars = piece.site == Site::host ? on_host_ : on_device_;
+    const Tensor squared_norm = piece.site == Site::host ? host_squared_norm_ : squared_norm_;
     const auto update = [&](int64_t first, int64_t count, float weight_decay) {
         if (!count) return;
         const auto part = [&](Tensor values) { return values.col_range(first, count); };
-        AdamWSettings settings = settings_;
+        AdamWSettings settings = current_.settings;
         settings.weight_decay = weight_decay;
-        backend.run(AdamW{settings, scalars.updates, scalars.squared_norm, clip_, part(gradients),
+        backend.run(AdamW{settings, current_.updates, squared_norm, current_.clip, part(gradients),
                           part(state[0]), part(state[1]), part(state[2]), part(weights)},
                     stream);
     };
     const int64_t decaying =
         std::clamp<int64_t>(stages_[piece.stage].decay_end - piece.share.begin, 0, piece.share.size);
-    update(0, decaying, settings_.weight_decay);
+    update(0, decaying, current_.settings.weight_decay);
     update(decaying, piece.share.size - decaying, 0);
 }
 

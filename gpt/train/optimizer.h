@@ -27,9 +27,6 @@ public:
     int64_t updates() const { return updates_; }
 
 private:
-    struct Scalars {
-        Tensor updates, squared_norm;
-    };
     // Room on the device for one streamed piece.
     struct Berth {
         Tensor gradients;
@@ -50,12 +47,11 @@ private:
     bool offloaded_;
 
     Arena pinned_;
-    Scalars on_device_, on_host_;
+    Tensor squared_norm_, host_squared_norm_;  // copies that last until the update is done
     std::vector<Berth> berths_;
     size_t turn_ = 0;
 
-    AdamWSettings settings_{};
-    float clip_ = 0;
+    AdamW current_{};  // the update under way, less its tensors
     int64_t updates_ = 0;
     int waiting_ = 0;             // the stages below this one have yet to be issued
     std::vector<Event> updated_;  // by stage

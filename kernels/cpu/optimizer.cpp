@@ -7,7 +7,7 @@ namespace {
 
 template <class Weight>
 void adamw(const AdamW& op, float gradient_scale) {
-    const double updates = *op.updates.as<int32_t>() + 1;
+    const auto updates = double(op.updates + 1);
     const auto correction1 = float(1 / (1 - std::pow(op.settings.beta1, updates)));
     const auto correction2 = float(1 / (1 - std::pow(op.settings.beta2, updates)));
     const float* gradients = op.gradients.as<float>();
@@ -53,7 +53,5 @@ void run(const AdamW& op) {
     const float scale = op.clip > 0 && norm > op.clip ? op.clip / norm : 1;
     op.weights.type == Type::bf16 ? adamw<BF16>(op, scale) : adamw<float>(op, scale);
 }
-
-void run(const CountUpdate& op) { *op.updates.as<int32_t>() += std::isfinite(*op.squared_norm.as<float>()); }
 
 }  // namespace cpu

@@ -79,6 +79,5 @@ void run(Workspace& workspace, const Sum& op);
 void run(const CopyRows& op);
 void run(const Zero& op);
 void run(const AdamW& op);
-void run(const CountUpdate& op);
 
 }  // namespace cpu

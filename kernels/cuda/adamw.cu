@@ -1,4 +1,4 @@
-// Clipping and AdamW in one pass. The norm and the update count stay on the device, so the host never waits.
+// Clipping and AdamW in one pass. The norm is read on the device, so the host need not wait for it.
 #include "kernels/cuda/vectors.cuh"
 
 namespace {
@@ -7,9 +7,9 @@ namespace {
 __device__ float bias_correction(float beta, int updates) { return -1 / expm1f(updates * log1pf(beta - 1)); }
 
 template <class Weight>
-__global__ void adamw_kernel(AdamWSettings settings, const int32_t* updates, const float* squared_norm,
-                             float clip, const float* gradients, float* masters, float* means,
-                             float* variances, Weight* weights, int64_t size) {
+__global__ void adamw_kernel(AdamWSettings settings, int updates, const float* squared_norm, float clip,
+                             const float* gradients, float* masters, float* means, float* variances,
+                             Weight* weights, int64_t size) {
     const int64_t at = (int64_t(blockIdx.x) * block_threads + threadIdx.x) * pack_size, left = size - at;
     if (left <= 0) return;
     const Floats gradient = load(gradients + at, left);
@@ -19,8 +19,8 @@ __global__ void adamw_kernel(AdamWSettings settings, const int32_t* updates, con
     const float norm = sqrtf(*squared_norm);
     if (!isfinite(norm)) return;
     const float scale = clip > 0 && norm > clip ? clip / norm : 1;
-    const float correction1 = bias_correction(settings.beta1, *updates + 1);
-    const float correction2 = bias_correction(settings.beta2, *updates + 1);
+    const float correction1 = bias_correction(settings.beta1, updates + 1);
+    const float correction2 = bias_correction(settings.beta2, updates + 1);
 #pragma unroll
     for (int i = 0; i < pack_size; ++i) {
         adamw_update(settings, correction1, correction2, scale * gradient[i], master[i], mean[i],
@@ -32,14 +32,10 @@ __global__ void adamw_kernel(AdamWSettings settings, const int32_t* updates, con
     if (weights) store(weights + at, master, left);
 }
 
-__global__ void count_update_kernel(int32_t* updates, const float* squared_norm) {
-    *updates += isfinite(*squared_norm);
-}
-
 template <class Weight>
 void update(const Queue& queue, const AdamW& op) {
     launch_kernel(adamw_kernel<Weight>, blocks_for_packs(1, op.master.size()), block_threads, 0, queue,
-                  op.settings, op.updates.as<int32_t>(), op.squared_norm.as<float>(), op.clip,
+                  op.settings, int(op.updates), op.squared_norm.as<float>(), op.clip,
                   op.gradients.as<float>(), op.master.as<float>(), op.mean.as<float>(),
                   op.variance.as<float>(), op.weights.as<Weight>(), op.master.size());
 }
@@ -49,8 +45,4 @@ void update(const Queue& queue, const AdamW& op) {
 void launch(const Queue& queue, const AdamW& op) {
     if (op.master.size() == 0) return;
     op.weights.type == Type::bf16 ? update<BF16>(queue, op) : update<float>(queue, op);
-}
-
-void launch(const Queue& queue, const CountUpdate& op) {
-    launch_kernel(count_update_kernel, 1, 1, 0, queue, op.updates.as<int32_t>(), op.squared_norm.as<float>());
 }

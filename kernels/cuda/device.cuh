@@ -57,7 +57,6 @@ void launch(const Queue& queue, const CopyRows& op);
 void launch(const Queue& queue, const Zero& op);
 void launch(const Queue& queue, const Sum& op);
 void launch(const Queue& queue, const AdamW& op);
-void launch(const Queue& queue, const CountUpdate& op);
 
 // Runs the matmul on Hopper's fused kernel if that is the faster way, and says whether it did.
 bool try_fused_matmul(const Queue& queue, const Matmul& op);
