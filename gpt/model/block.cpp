@@ -2,43 +2,29 @@
 
 using namespace epilogue;
 
+// mid = x   + out(attention(rotary(qkv(norm(x)))))
+// out = mid + down(activation(up(norm(mid))))
 void Block::forward(Tensor x, Tensor out, const Kept& kept) const {
     const Tensor mid = kept.mid ? kept.mid : out;
     attention_forward(x, mid, kept);
     mlp_forward(device, mlp(kept), mid, out);
 }
 
-// mid = x + out(attention(rotary(qkv(norm(x)))))
 void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
     const Arena::Scope scope(device.arena);
-    kept.normed = or_new(kept.normed, x, config.width);
-    kept.qkv = or_new(kept.qkv, x, config.qkv_width());
-    kept.attended = or_new(kept.attended, x, config.query_width());
-    if (!kept.log_sums) kept.log_sums = new_statistics(x);
-    if (config.qk_norm() && kept.mid) kept.rotated = or_new(kept.rotated, x, config.qk_width());
+    take_missing(kept, x);
 
-    device.run(normalizer(config).forward(weights.attention_norm, x, kept.normed));
+    device.run(norm.forward(weights.attention_norm, x, kept.normed));
     device.run(Matmul{kept.normed, transposed(weights.qkv.weight), kept.qkv, Store{weights.qkv.bias}});
     if (config.rotary()) device.run(rotary(kept));
-    if (cache) {
-        const int64_t kv = config.kv_width();
-        device.run(CopyRows{.from = kept.qkv.col_range(config.query_width(), 2 * kv),
-                            .to = cache,
-                            .to_rows = sequences.positions});
-        device.run(CachedAttention{attention(kept).q, cache.col_range(0, kv), cache.col_range(kv, kv),
-                                   sequences.positions, config.head_size, kept.attended});
-    } else {
-        device.run(attention(kept));
-    }
+    cache ? attend_to_cache(kept) : device.run(attention(kept));
     device.run(Matmul{kept.attended, transposed(weights.out.weight), mid, Store{weights.out.bias, x}});
 }
 
 void Block::backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
                      const BiasBelow& bias_below) const {
     const Arena::Scope scope(device.arena);
-    if (!kept.mid) {
-        // Only x was kept. The MLP needs no second forward pass, because its backward recomputes what it
-        // reads.
+    if (!kept.mid) {  // only x was kept; the MLP's backward recomputes what it needs by itself
         kept = keep(Recompute::mlp, x);
         attention_forward(x, kept.mid, kept);
     }
@@ -49,29 +35,20 @@ void Block::backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
 
 void Block::attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
                                const BiasBelow& bias_below) const {
+    recompute_missing(kept, x);
     const int64_t q = config.query_width(), kv = config.kv_width();
-    const Tensor dattended = device.take(x, q), dqkv = device.take(x, config.qkv_width());
-    const Tensor dnormed = kept.mid;  // which has served its purpose
-    if (!kept.normed) {
-        kept.normed = dnormed;
-        device.run(normalizer(config).forward(weights.attention_norm, x, kept.normed));
-    }
-    if (config.qk_norm() && !kept.rotated) {
-        kept.rotated = device.take(x, q + kv);
-        device.run(rotary(kept));
-    }
+    const Tensor dattended = device.take(x, q), dqkv = device.take(x, q + 2 * kv), dnormed = kept.normed;
 
     device.run(Matmul{transposed(dx), kept.attended, gradients.out.weight, Accumulate{}});
     device.run(Matmul{dx, weights.out.weight, dattended, Store{}});
     device.run(AttentionBackward{attention(kept), dattended, dqkv.col_range(0, q), dqkv.col_range(q, kv),
-                                 dqkv.col_range(q + kv, kv), new_statistics(x)});
+                                 dqkv.col_range(q + kv, kv), take_statistics(x)});
     if (config.rotary())
         device.run(RotaryBackward{rotary(kept), dqkv.col_range(0, q + kv), gradients.query_norm.weight,
                                   gradients.key_norm.weight});
     device.run(Matmul{transposed(dqkv), kept.normed, gradients.qkv.weight, Accumulate{gradients.qkv.bias}});
     device.run(Matmul{dqkv, weights.qkv.weight, dnormed, Store{}});
-    device.run(normalizer(config).backward(weights.attention_norm, x, dnormed, dx, gradients.attention_norm,
-                                           bias_below()));
+    device.run(norm.backward(weights.attention_norm, x, dnormed, dx, gradients.attention_norm, bias_below()));
 }
 
 Kept Block::keep(Recompute mode, Tensor x) const {
@@ -79,7 +56,7 @@ Kept Block::keep(Recompute mode, Tensor x) const {
     if (mode == Recompute::block) return kept;
     kept.qkv = device.take(x, config.qkv_width());
     kept.attended = device.take(x, config.query_width());
-    kept.log_sums = new_statistics(x);
+    kept.log_sums = take_statistics(x);
     kept.mid = device.take(x, config.width);
     if (mode == Recompute::mlp) return kept;
     kept.normed = device.take(x, config.width);
@@ -89,7 +66,25 @@ Kept Block::keep(Recompute mode, Tensor x) const {
     return kept;
 }
 
-Tensor Block::new_statistics(Tensor x) const {
+void Block::take_missing(Kept& kept, Tensor x) const {
+    if (!kept.normed) kept.normed = device.take(x, config.width);
+    if (!kept.qkv)
+        kept.qkv = device.take(x, config.qkv_width());
+    else if (config.qk_norm() && !kept.rotated)
+        kept.rotated = device.take(x, config.qk_width());
+    if (!kept.attended) kept.attended = device.take(x, config.query_width());
+    if (!kept.log_sums) kept.log_sums = take_statistics(x);
+}
+
+void Block::recompute_missing(Kept& kept, Tensor x) const {
+    if (kept.normed) return;
+    kept.normed = kept.mid;  // which the MLP's backward was the last to read
+    take_missing(kept, x);
+    device.run(norm.forward(weights.attention_norm, x, kept.normed));
+    if (config.qk_norm()) device.run(rotary(kept));
+}
+
+Tensor Block::take_statistics(Tensor x) const {
     const auto [rows, cols] = attention_statistics(x.rows / sequences.length, config.heads, sequences.length);
     return device.arena.take(Type::f32, rows, cols);
 }
@@ -121,12 +116,13 @@ Attention Block::attention(const Kept& kept) const {
             .log_sums = kept.log_sums};
 }
 
+void Block::attend_to_cache(const Kept& kept) const {
+    const int64_t q = config.query_width(), kv = config.kv_width();
+    device.run(CopyRows{.from = kept.qkv.col_range(q, 2 * kv), .to = cache, .to_rows = sequences.positions});
+    device.run(CachedAttention{kept.qkv.col_range(0, q), cache.col_range(0, kv), cache.col_range(kv, kv),
+                               sequences.positions, config.head_size, kept.attended});
+}
+
 Mlp Block::mlp(const Kept& kept) const {
-    return {normalizer(config),
-            config.activation(),
-            weights.mlp_norm,
-            weights.up,
-            weights.down,
-            mlp_tile,
-            kept.mlp};
+    return {norm, config.activation(), weights.mlp_norm, weights.up, weights.down, mlp_tile, kept.mlp};
 }

@@ -35,6 +35,7 @@ struct Block {
     Tensor angles;
     int64_t mlp_tile;
     Tensor cache = {};  // for generation: [context, keys | values]
+    Normalizer norm = normalizer(config);
 
     // Takes room for what the mode keeps of a pass over x.
     Kept keep(Recompute mode, Tensor x) const;
@@ -51,8 +52,10 @@ private:
     void attention_forward(Tensor x, Tensor mid, Kept kept) const;
     void attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
                             const BiasBelow& bias_below) const;
-    Tensor or_new(Tensor kept, Tensor x, int64_t cols) const { return kept ? kept : device.take(x, cols); }
-    Tensor new_statistics(Tensor x) const;
+    void attend_to_cache(const Kept& kept) const;
+    void take_missing(Kept& kept, Tensor x) const;
+    void recompute_missing(Kept& kept, Tensor x) const;
+    Tensor take_statistics(Tensor x) const;
     Tensor rotated(const Kept& kept) const;
     Rotary rotary(const Kept& kept) const;
     Attention attention(const Kept& kept) const;

@@ -53,7 +53,8 @@ int64_t choose(std::span<float> logits, const Sampling& sampling, uint64_t seed)
         for (float& logit : logits) logit = logit == most ? 1 : 0;
         return draw(weights, 0);  // the first of equals
     }
-    for (float& logit : logits) logit = exponential((logit - most) / sampling.temperature);
+    const float temperature = sampling.temperature;
+    for (float& logit : logits) logit = exponential((logit - most) / temperature);
     if (sampling.top_k > 0 && sampling.top_k < std::ssize(weights)) {
         std::vector<float> best(sampling.top_k);
         std::partial_sort_copy(weights.begin(), weights.end(), best.begin(), best.end(), std::greater());
