@@ -44,8 +44,7 @@ void copy_tokenizer(const fs::path& tokenizer, const fs::path& source, const fs:
         if (fs::exists(source / name)) write_file(folder / name, read_file(source / name));
     if (fs::is_regular_file(tokenizer)) write_file(folder / "tokenizer.json", read_file(tokenizer));
 
-    // Without this, transformers would choose a tokenizer class by the model's family, and split text its
-    // way.
+    // Without this, transformers would split text as the model's family does, not as the tokenizer says.
     if (fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tokenizer_config.json"))
         write_file(folder / "tokenizer_config.json",
                    json{{"tokenizer_class", "PreTrainedTokenizerFast"}}.dump(2) + "\n");

@@ -183,8 +183,7 @@ ModelSource open_llmc(const fs::path& path) {
     return {.config = config, .weights = stored_values(table, std::move(model))};
 }
 
-// A path wins over a preset of the same name, so that downloaded weights are never passed over for random
-// ones.
+// A folder wins over a preset of the same name, so that random weights never replace downloaded ones.
 ModelSource open_any(const std::string& name) {
     const std::optional<Config> preset = find_preset(name);
     if (preset && !fs::exists(fs::path(name) / "config.json")) return {*preset};

@@ -36,8 +36,7 @@ public:
 class Model {
 public:
     // `weights` is the flat range, [1, at least the table's size], and its type is the compute type.
-    // `context` is the longest row, or generated text, that the model will see. The rotary table stays in the
-    // arena.
+    // `context` is the longest row or generated text to come. The rotary table stays in the arena.
     Model(Backend& backend, Arena& arena, const Config& config, Tensor weights, int64_t context,
           Tiling tiling = {});
 

@@ -62,8 +62,7 @@ int64_t choose(std::span<float> logits, const Sampling& sampling, uint64_t seed)
     }
     if (sampling.top_p >= 1) return draw(weights, seed);
 
-    // A token is in the nucleus unless the likelier ones already fill it. If it is not, nor is any less
-    // likely.
+    // If likelier tokens already fill the nucleus, the one drawn is outside it, as are all less likely.
     const float nucleus = sampling.top_p * sum_above(weights, 0);
     for (uint64_t attempt = 0;; ++attempt) {
         const int64_t token = draw(weights, random_bits(seed, attempt));
