@@ -20,7 +20,7 @@ lint mypy < <(files '*.py' ':!dev/tests')
 
 # clang cannot parse this CUDA Toolkit, so nvcc's warnings stand in for it in kernels/cuda. It reads GCC's
 # omp.h, less one attribute that it does not know.
-arguments=(-x c++ "$@" -fno-openmp -idirafter "$(g++ -print-file-name=include)" '-D__malloc__(...)=')
+arguments=(-x c++ "$@" -fno-openmp -Wno-unknown-pragmas -idirafter "$(g++ -print-file-name=include)" '-D__malloc__(...)=')
 batches=(-P "$(nproc)" -I{})
 lint clang-tidy-16 --quiet {} -- "${arguments[@]}" < <(files '*.cpp' '*.cu' ':!kernels/cuda') \
     2> >(grep -v ' warnings generated\.$' >&2)

@@ -75,6 +75,16 @@ TEST(CpuBackend, AdamWGivesTheSameBitsHoweverItsRangeIsCut) {
     }
 }
 
+TEST(CpuBackend, MomentsWithoutGradientsDecayAllTheWayToZero) {
+    const auto cpu = open_cpu();
+    Trial trial(*cpu, Type::f32);
+    const auto one = [&](float value) { return trial.variable({1, 1, {value}}); };
+    const AdamW op{{0.01f, 0.9f, 0.95f, 1e-8f, 0}, 0, one(1), 1, one(0), one(1), one(-1), one(1)};
+    for (int step = 0; step < 3000; ++step) cpu->run(op);
+    EXPECT_EQ(trial.read(op.mean)(0, 0), 0);
+    EXPECT_EQ(trial.read(op.variance)(0, 0), 0);
+}
+
 TEST(Exponential, IsAccurateOverItsWholeRange) {
     for (int step = -87000; step <= 88000; ++step) {
         const float x = float(step) / 1000;

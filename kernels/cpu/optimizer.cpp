@@ -1,9 +1,15 @@
 // The gradient's norm and AdamW. This is also the optimizer of a GPU run with --offload, where it passes over
 // billions of parameters and is bound by memory bandwidth.
+#include <cfloat>
+
 #include "kernels/cpu/workspace.h"
 
 namespace cpu {
 namespace {
+
+// The moments of a row that gets no gradient would decay into subnormal numbers and stay there, where
+// arithmetic on some processors is many times slower.
+float flushed(float moment) { return std::abs(moment) < FLT_MIN ? 0 : moment; }
 
 template <class Weight>
 void adamw(const AdamW& op, float gradient_scale) {
@@ -14,22 +20,23 @@ void adamw(const AdamW& op, float gradient_scale) {
     float *master = op.master.as<float>(), *mean = op.mean.as<float>(), *variance = op.variance.as<float>();
     Weight* weights = op.weights.as<Weight>();
 
-    parallel_chunks(op.master.size(), 2 * chunk_elements,
-                    [=, settings = op.settings](int64_t first, int64_t end) {
-                        const auto update = [=](int64_t i) {
-                            float weight = master[i];
-                            adamw_update(settings, correction1, correction2, gradient_scale * gradients[i],
-                                         weight, mean[i], variance[i]);
-                            return master[i] = weight;
-                        };
-                        if (weights) {
+    const auto update = [=, settings = op.settings](int64_t i) {
+        float weight = master[i], new_mean = mean[i], new_variance = variance[i];
+        adamw_update(settings, correction1, correction2, gradient_scale * gradients[i], weight, new_mean,
+                     new_variance);
+        mean[i] = flushed(new_mean);
+        variance[i] = flushed(new_variance);
+        return master[i] = weight;
+    };
+    parallel_chunks(op.master.size(), 2 * chunk_elements, [=](int64_t first, int64_t end) {
+        if (weights) {
 #pragma GCC ivdep
-                            for (int64_t i = first; i < end; ++i) weights[i] = Weight(update(i));
-                        } else {
+            for (int64_t i = first; i < end; ++i) weights[i] = Weight(update(i));
+        } else {
 #pragma GCC ivdep
-                            for (int64_t i = first; i < end; ++i) update(i);
-                        }
-                    });
+            for (int64_t i = first; i < end; ++i) update(i);
+        }
+    });
 }
 
 }  // namespace
