@@ -10,6 +10,7 @@
 #include "gpt/train/run_folder.h"
 #include "gpt/train/run_log.h"
 #include "gpt/train/signals.h"
+#include "kernels/cpu/spinning.h"
 
 namespace {
 
@@ -127,6 +128,8 @@ void tokenize(const Options& options) {
 int main(int argc, char** argv) try {
     const std::optional<Options> options = parse_options(argc, argv);
     if (!options) return 0;
+    if (options->command != Command::tokenize && (options->device == "cpu" || cuda_device_count() == 0))
+        restart_with_short_spins(argv);
     if (options->command == Command::train || options->command == Command::eval)
         return run_on_ranks(int(options->ranks), argv, [&](const Ranks& ranks) {
             options->command == Command::train ? train(*options, ranks) : eval(*options, ranks);
