@@ -22,13 +22,12 @@ find dev/tests/checkpoint_v1 -name checkpoint.json -exec tail -c +22 {} \; >$out
 declare -A sources=(
     [safetensors]="gpt/model/safetensors.cpp"
     [shard]="gpt/text/shard.cpp"
-    [checkpoint]="gpt/train/checkpoint.cpp gpt/model/config.cpp gpt/model/config_json.cpp gpt/model/parameters.cpp"
+    [checkpoint]="gpt/train/checkpoint.cpp $(echo gpt/model/{config,config_json,parameters,safetensors,values}.cpp)"
 )
 for target in "${targets[@]}"; do
     read -ra files <<<"dev/fuzz/$target.cpp gpt/files.cpp ${sources[$target]}"
-    # The linker drops the functions that a target never calls, and with them the need for the rest of the project.
     clang++-16 -std=c++20 -I. -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-        -ffunction-sections -Wl,--gc-sections,--unresolved-symbols=ignore-all "${files[@]}" -lz -o "$out/$target"
+        "${files[@]}" -lz -o "$out/$target"
 done
 
 declare -A jobs

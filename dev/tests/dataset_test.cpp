@@ -6,9 +6,12 @@
 
 #include <cmath>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <numeric>
+#include <random>
 
 #include "gpt/text/hellaswag.h"
+#include "gpt/text/records.h"
 #include "gpt/text/shard.h"
 #include "kernels/error.h"
 
@@ -166,6 +169,49 @@ TEST_F(Data, HellaSwagScoresEndingsByTheirMeanLoss) {
     };
     EXPECT_THAT(open(contents.size() - 2, 30), ThrowsMessage<std::runtime_error>(HasSubstr("cut short")));
     EXPECT_THAT(open(contents.size(), 24), ThrowsMessage<std::runtime_error>(HasSubstr("has id 24")));
+}
+
+TEST(Records, ParseAsTheLibraryParsesThem) {
+    const std::array<std::string, 18> parts{"a",
+                                            "é",
+                                            R"(\n)",
+                                            R"(\")",
+                                            R"(\\)",
+                                            R"(\/)",
+                                            R"(\u00E9)",
+                                            R"(\u0000)",
+                                            R"(\ud83d)",
+                                            R"(\ude00)",
+                                            R"(\u-001)",
+                                            R"(\x)",
+                                            "\\",
+                                            "\t",
+                                            "\"",
+                                            R"(","text":")",
+                                            R"(","b":{"text": ")",
+                                            R"("},"text":")"};
+    std::mt19937 random(0);
+    for (int trial = 0; trial < 20000; trial++) {
+        std::string line = trial % 2 ? R"({"text": ")" : R"({"a":{"text":")";
+        for (size_t i = random() % 5; i > 0; i--) line += parts[random() % parts.size()];
+        line += "\"}";
+        if (nlohmann::json::accept(line)) {
+            ASSERT_EQ(parse_record(line, "text"), nlohmann::json::parse(line)) << line;
+        } else {
+            ASSERT_THROW(parse_record(line, "text"), std::runtime_error) << line;
+        }
+    }
+}
+
+TEST(Encoding, AFullCacheChangesNothing) {
+    std::mt19937 random(0);
+    std::string text;
+    for (int word = 0; word < 2000; word++)
+        text += " " + std::string(random() % 40, char('a' + random() % 2));
+    const Tokenizer bytes("bytes");
+    Tokens tokens;
+    Encoder(bytes, 4).append(text, tokens);
+    EXPECT_EQ(tokens, Tokens(text.begin(), text.end()));
 }
 
 TEST(Streaming, HoldsBackPartsOfCharacters) {

@@ -57,7 +57,7 @@ def test_a_file_cut_into_chunks_gives_the_ids_of_the_whole(family, tmp_path):
 def test_long_pieces_give_the_same_ids(family, tmp_path):
     generator = random.Random(4)
     alphabets = ["a", "abe", " ", " \t\n", ".,(", "中あ", "0123"]
-    texts = ["".join(generator.choices(letters, k=size)) for letters in alphabets for size in (31, 32, 64, 65, 9999)]
+    texts = ["".join(generator.choices(letters, k=size)) for letters in alphabets for size in (31, 32, 128, 129, 9999)]
     assert_same_ids(family, texts, tmp_path)
 
 

@@ -9,6 +9,7 @@
 using Tokens = std::vector<int32_t>;
 
 constexpr int32_t no_token = -1;
+constexpr int32_t max_token_id = (1 << 20) - 1, max_merges = (1 << 24) - 1;
 
 class Bpe {
 public:
@@ -25,20 +26,19 @@ public:
     int64_t encode(std::string_view piece, Tokens& out) const;
 
 private:
-    static constexpr uint32_t no_rank = UINT32_MAX;
+    static constexpr uint32_t no_rank = max_merges;
 
-    struct Slot {
-        int32_t left = no_token, right = no_token, merged = no_token;
-        uint32_t rank = no_rank;
-    };
-
-    size_t slot_of(int32_t left, int32_t right) const;
-    const Slot& find(int32_t left, int32_t right) const { return slots_[slot_of(left, right)]; }
+    // Ranks lie in a cuckoo hash table, so that a look-up is two loads and no branch. An entry packs two ids
+    // of 20 bits above a rank of 24.
+    size_t place(uint64_t pair, int choice) const;
+    bool insert(uint64_t entry);
+    uint32_t rank_of(int32_t left, int32_t right) const;
 
     // Both merge in place, and return the new count.
     size_t merge_few(int32_t* tokens, size_t count) const;
     size_t merge_many(int32_t* tokens, size_t count) const;
 
     std::array<int32_t, 256> byte_tokens_{};
-    std::vector<Slot> slots_;  // a hash table with linear probing
+    std::vector<uint64_t> entries_;
+    Tokens merged_;  // by rank
 };

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "gpt/text/chunks.h"
+#include "gpt/text/records.h"
 #include "gpt/text/tokenizer_files.h"
 #include "kernels/error.h"
 
@@ -83,7 +84,7 @@ private:
             !line.starts_with('[') && line != "{",
             "JSON Lines have one whole object on each line: convert an array with `jq -c '.[]'`, or indented "
             "objects with `jq -c .`");
-        const json record = parse_json(line, "the record");
+        const json record = parse_record(line, reader_.text_field);
         require(record.is_object(), "the record is not a JSON object: write each line as {\"text\": ...}");
         const auto has = [&](const char* field) {
             return record.contains(field) && !record[field].is_null();

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <array>
+#include <bit>
+#include <cstring>
 #include <string_view>
 
 #include "gpt/text/unicode.h"
@@ -94,10 +96,24 @@ private:
     }
 
     const char* run_end(const char* at, CharacterKind kind) const {
+        if (kind == letter) at = skip_ascii_letters(at);
         while (at < end_) {
             const Step character = step(at);
             if (character.kind != kind) break;
             at = character.next;
+        }
+        return at;
+    }
+
+    // Eight bytes at a time, so that no branch depends on a word's length. Adding to a 7-bit value carries
+    // into its top bit if it is at least 'a', or beyond 'z'.
+    const char* skip_ascii_letters(const char* at) const {
+        constexpr uint64_t ones = 0x0101010101010101;
+        for (uint64_t bytes = 0; end_ - at >= 8; at += 8) {
+            std::memcpy(&bytes, at, 8);
+            const uint64_t lower = (bytes | 0x20 * ones) & 0x7F * ones;
+            const uint64_t letters = (lower + (0x80 - 'a') * ones) & ~(lower + (0x7F - 'z') * ones) & ~bytes;
+            if (const uint64_t others = ~letters & 0x80 * ones) return at + std::countr_zero(others) / 8;
         }
         return at;
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "gpt/text/tokenizer_files.h"
 
@@ -67,75 +68,87 @@ void Encoder::append(std::string_view text, Tokens& out) {
     });
 }
 
-// The hot loop. A known piece costs one cache line, and its copies have fixed sizes so that nothing branches
-// on its length or its token count.
-void Encoder::append_pieces(std::string_view text, Tokens& out) {
+// Starts to fetch the piece's slot. One that is too long for a key gets a key that no slot has.
+inline Encoder::Piece Encoder::look_up(std::string_view text, bool may_overread) {
     static constexpr auto masks = [] {
-        std::array<Key, sizeof(Key)> table{};
+        std::array<Key, sizeof(Key) + 1> table{};
         for (size_t length = 0; length < sizeof(Key); length++) {
             for (size_t i = 0; i < length; i++) table[length][i / 8] |= uint64_t(0xFF) << (i % 8 * 8);
         }
         return table;
     }();
-    std::array<int32_t, 1024> pending;
-    int32_t* pending_end = pending.data();
-    const auto flush = [&] {
-        out.insert(out.end(), pending.data(), pending_end);
-        pending_end = pending.data();
-    };
-
-    const Splitter splitter(files_.split_rule, text);
-    const size_t slot_mask = cache_.size() - 1;
-    const char* const text_end = text.data() + text.size();
-    for (const char *start = text.data(), *end = start; start < text_end; start = end) {
-        end = splitter.piece_end(start);
-        const size_t length = end - start;
-        if (length >= sizeof(Key)) {
-            flush();
-            append_new_piece({start, end}, out);
-            continue;
-        }
-        Key key{};
-        if (size_t(text_end - start) >= sizeof(Key)) {
-            std::memcpy(key.data(), start, sizeof(Key));
-        } else {
-            std::memcpy(key.data(), start, length);
-        }
-        for (size_t i = 0; i < key.size(); i++) key[i] &= masks[length][i];
-        key[3] |= length << 56;
-
-        const uint64_t hash = (key[0] + 3 * key[1] + 5 * key[2] + 7 * key[3]) * 0x9E3779B97F4A7C15;
-        Slot& slot = cache_[(hash >> 44) & slot_mask];
-        if (((slot.key[0] ^ key[0]) | (slot.key[1] ^ key[1]) | (slot.key[2] ^ key[2]) |
-             (slot.key[3] ^ key[3])) == 0) {
-            std::memcpy(pending_end, slot.tokens.data(), sizeof(slot.tokens));
-            pending_end += slot.count;
-            if (pending_end + slot.tokens.size() > pending.data() + pending.size()) flush();
-            continue;
-        }
-        flush();
-        const int64_t first = std::ssize(out);
-        if (append_new_piece({start, end}, out) && std::ssize(out) - first <= std::ssize(slot.tokens)) {
-            slot.key = key;
-            slot.count = int32_t(std::ssize(out) - first);
-            std::copy(out.begin() + first, out.end(), slot.tokens.begin());
-        }
+    const size_t length = std::min(text.size(), sizeof(Key));
+    Key key{};
+    if (may_overread) {
+        std::memcpy(key.data(), text.data(), sizeof(Key));
+    } else {
+        std::memcpy(key.data(), text.data(), length);
     }
-    flush();
+    const Key& mask = masks[length];
+    key = {key[0] & mask[0], key[1] & mask[1], key[2] & mask[2], (key[3] & mask[3]) | length << 56};
+    const uint64_t sum = key[0] + 3 * key[1] + 5 * key[2] + 7 * key[3];
+    Slot* slot = &cache_[((sum ^ sum >> 29) * 0x9E3779B97F4A7C15 >> 44) & (cache_.size() - 1)];
+    __builtin_prefetch(slot);
+    return {text, key, slot};
 }
 
-// Returns whether every byte had a token.
-bool Encoder::append_new_piece(std::string_view piece, Tokens& out) {
-    if (!files_.whole_pieces.empty()) {
-        if (const auto whole = files_.whole_pieces.find(std::string(piece));
-            whole != files_.whole_pieces.end()) {
-            out.push_back(whole->second);
-            return true;
+// The hot loop. It splits off a group of pieces before it reads their slots, so that the fetches overlap. A
+// known piece costs one cache line, and its copies have fixed sizes, so that nothing branches on a length.
+void Encoder::append_pieces(std::string_view text, Tokens& out) {
+    const Splitter splitter(files_.split_rule, text);
+    std::array<Piece, 64> group;
+    std::array<int32_t, group.size() * sizeof(Slot::tokens) / sizeof(int32_t)> known;
+    const char* const end = text.data() + text.size();
+    for (const char* at = text.data(); at < end;) {
+        size_t count = 0;
+        for (; count < group.size() && at < end; at += group[count++].text.size()) {
+            group[count] = look_up({at, splitter.piece_end(at)}, size_t(end - at) >= sizeof(Key));
         }
+        int32_t* known_end = known.data();
+        for (const Piece& piece : std::span(group).first(count)) {
+            const auto &a = piece.key, &b = piece.slot->key;
+            const bool found = ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3])) == 0;
+            if (found && piece.slot->count <= std::ssize(piece.slot->tokens)) {
+                std::memcpy(known_end, piece.slot->tokens.data(), sizeof(Slot::tokens));
+                known_end += piece.slot->count;
+            } else {
+                out.insert(out.end(), known.data(), std::exchange(known_end, known.data()));
+                append_rare_piece(piece, out);
+            }
+        }
+        out.insert(out.end(), known.data(), known_end);
     }
-    const int64_t dropped = files_.bpe.encode(piece, out);
-    dropped_bytes_ += dropped;
-    return dropped == 0;
+}
+
+// A piece that is not in the cache, or has too many tokens for its slot.
+void Encoder::append_rare_piece(const Piece& piece, Tokens& out) {
+    Slot& slot = *piece.slot;
+    if (slot.key == piece.key) {
+        out.insert(out.end(), overflow_.begin() + slot.tokens[0],
+                   overflow_.begin() + slot.tokens[0] + slot.count);
+        return;
+    }
+    const size_t first = out.size();
+    const auto& wholes = files_.whole_pieces;
+    const auto whole = wholes.empty() ? wholes.end() : wholes.find(std::string(piece.text));
+    if (whole != wholes.end()) {
+        out.push_back(whole->second);
+    } else if (const int64_t dropped = files_.bpe.encode(piece.text, out)) {
+        dropped_bytes_ += dropped;
+        return;
+    }
+    const auto tokens = std::span(out).subspan(first);
+    if (piece.text.size() >= sizeof(Key)) return;
+    if (overflow_.size() > 16 * cache_.size()) {  // most of it belongs to pieces that have lost their slots
+        overflow_.clear();
+        std::ranges::fill(cache_, Slot());
+    }
+    slot = {piece.key, {int32_t(overflow_.size())}, int32_t(tokens.size())};
+    if (tokens.size() <= slot.tokens.size()) {
+        std::ranges::copy(tokens, slot.tokens.begin());
+    } else {
+        overflow_.insert(overflow_.end(), tokens.begin(), tokens.end());
+    }
 }
 
 std::string take_whole_characters(std::string& pending) {

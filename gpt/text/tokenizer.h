@@ -54,7 +54,7 @@ private:
 // Encodes for one thread. Most pieces of a text have been seen before, so it remembers their tokens.
 class Encoder {
 public:
-    explicit Encoder(const Tokenizer& tokenizer, size_t cache_slots = size_t(1) << 16);
+    explicit Encoder(const Tokenizer& tokenizer, size_t cache_slots = size_t(1) << 17);
 
     void append(std::string_view text, Tokens& out);
 
@@ -65,15 +65,23 @@ private:
     using Key = std::array<uint64_t, 4>;  // a piece's bytes, then zeros, then its length in the last byte
     struct alignas(64) Slot {
         Key key{};
-        std::array<int32_t, 7> tokens{};
+        std::array<int32_t, 7> tokens{};  // if there are more, the first is where they lie in `overflow_`
         int32_t count = 0;
     };
 
+    struct Piece {
+        std::string_view text;
+        Key key;
+        Slot* slot;
+    };
+
+    Piece look_up(std::string_view text, bool may_overread);
     void append_pieces(std::string_view text, Tokens& out);
-    bool append_new_piece(std::string_view piece, Tokens& out);
+    void append_rare_piece(const Piece& piece, Tokens& out);
 
     const TokenizerFiles& files_;
     std::vector<Slot> cache_;  // a power of two
+    Tokens overflow_;
     int64_t dropped_bytes_ = 0;
 };
 

@@ -10,8 +10,6 @@ using nlohmann::json;
 
 namespace {
 
-constexpr int32_t max_token_id = 1 << 24;
-
 // tokenizer.json spells each byte as a visible character: itself if it is one, else the next from U+0100 on.
 constexpr std::array<int32_t, 256> byte_characters = [] {
     std::array<int32_t, 256> characters{};
@@ -23,9 +21,9 @@ constexpr std::array<int32_t, 256> byte_characters = [] {
 }();
 
 std::string spell_byte(int byte) {
-    const int32_t code = byte_characters[byte];
-    return code < 0x80 ? std::string{char(code)}
-                       : std::string{char(0xC0 | code >> 6), char(0x80 | (code & 0x3F))};
+    std::string spelling;
+    append_character(byte_characters[byte], spelling);
+    return spelling;
 }
 
 // The bytes that a vocabulary entry spells. An entry with any other character stands for itself.
@@ -135,6 +133,7 @@ void read_model(TokenizerFiles& files, const json& model) {
         const std::string left = text.substr(0, text.find(' ')), right = text.substr(text.find(' ') + 1);
         merges.push_back({id_of(left), id_of(right), id_of(left + right)});
     }
+    supported(std::ssize(merges) < max_merges, merges.size(), " merges");
     files.bpe = Bpe(byte_tokens, merges);
 }
 

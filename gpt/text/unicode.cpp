@@ -62,6 +62,11 @@ Character last_character(std::string_view text) {
     return size_t(last.size) == size ? last : Character{-1, 1};
 }
 
+void append_character(int32_t code, std::string& out) {
+    char bytes[4];
+    out.append(bytes, utf8proc_encode_char(code, reinterpret_cast<uint8_t*>(bytes)));
+}
+
 CharacterKind kind_of(int32_t code) {
     if ((code >= '\t' && code <= '\r') || code == 0x85) return CharacterKind::space;
     const auto category = utf8proc_category(code);

@@ -14,6 +14,7 @@ struct Character {
 
 Character first_character(std::string_view text);
 Character last_character(std::string_view text);
+void append_character(int32_t code, std::string& out);
 CharacterKind kind_of(int32_t code);
 
 inline bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
