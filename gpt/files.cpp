@@ -135,6 +135,8 @@ nlohmann::json parse_json(std::string_view text, std::string_view origin) {
         // Keep the place and the cause, without the library's error code or its echo of the input.
         std::string_view cause = error.what();
         cause.remove_prefix(cause.find("] ") + 2);
+        if (text.find('\n') == text.npos && cause.starts_with("parse error at line 1, "))
+            cause.remove_prefix(cause.find("column"));
         fail(origin, " is not valid JSON (", cause.substr(0, cause.find("; last read")).substr(0, 200), ")");
     }
 }

@@ -171,7 +171,10 @@ def test_packing_is_tight_and_what_does_not_fit_is_reported(tmp_path):
         ("{{ messages | wordcount }}", "wordcount"),
         ("{% if messages %}", "ends early"),
         ("{{ 'open", "not closed"),
-        ("{{ " + "(" * 100_000 + " }}", "more than"),
+        ("{{ " + "(" * 3900 + " }}", "levels deep"),
+        ("{{ " + "not " * 3900 + "x }}", "prints a value"),
+        ("{% if 1 %}" * 999, "ends early"),
+        ("{{ " + "(" * 10_000 + " }}", "more than"),
     ],
     ids=lambda value: value[:20],
 )

@@ -60,9 +60,14 @@ def test_windows_text_of_many_chunks(pack, tmp_path):
     assert tokenized("bytes", path) == byte_ids(text)
 
 
+def test_old_mac_newlines(tmp_path):
+    assert tokenized("bytes", write(tmp_path / "a.txt", b"a\r\rb\r\nc\r")) == byte_ids("a\n\nb\nc\n")
+
+
 def test_a_run_with_no_place_to_cut_loses_nothing(tmp_path):
     text = "é" * 3_000_000
     assert tokenized("bytes", write(tmp_path / "a.txt", text.encode())) == byte_ids(text)
+    assert tokenized("bytes", write_lines(tmp_path / "a.jsonl", [{"text": text}])) == byte_ids(text)
 
 
 def test_a_huge_line_streams_in_bounded_memory(tmp_path):
@@ -118,7 +123,7 @@ def test_folders_globs_and_named_fields(tmp_path):
 def test_bad_files_are_named_with_the_cause(name, contents, message, tmp_path):
     error = training_refusal(write(tmp_path / name, contents))
     assert message in error
-    assert name in error or not contents
+    assert name in error
 
 
 def test_every_kind_of_shard_gives_the_same_rows(tmp_path):
@@ -171,6 +176,21 @@ def test_a_failed_tokenize_leaves_no_shard(tmp_path):
     files = write(tmp_path / "a.txt", b"x" * 99), write(tmp_path / "b.txt", b"\xff")
     assert "b.txt" in refusal("tokenize", "--tokenizer bytes --shard-tokens 10 --out", tmp_path / "out", *files)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_killed_tokenize_leaves_no_shard_and_is_cleared_up(tmp_path):
+    out, text = tmp_path / "out", write(tmp_path / "a.txt", b"x")
+    flags = ["tokenize", "--tokenizer bytes --shard-tokens 500000 --out", out]
+    with subprocess.Popen(command_line(*flags, "-"), stdin=subprocess.PIPE) as process:
+        process.stdin.write(b"one word. " * 500_000)
+        process.stdin.flush()
+        assert "another process" in refusal(*flags, text)
+        process.kill()
+    assert not list(out.glob("*.bin"))
+    train_gpt(*flags, text)
+    assert [path.name for path in out.iterdir()] == ["train_000000.bin"]
+    write(out / "notes.txt", b"x")
+    assert "both shards and other files" in training_refusal(out)
 
 
 def test_a_large_vocabulary_gets_wide_shards(tmp_path):

@@ -73,4 +73,5 @@ def test_hellaswag_accuracy_is_that_of_transformers(tmp_path):
     assert (
         script("hellaswag.py", write_lines(tmp_path / "val.jsonl", examples), "--tokenizer=bytes", "--out", file) == 0
     )
-    assert evaluate("--device cpu -b 3 --model", tmp_path / "run/model", "--hellaswag", file)["hellaswag"] == 0.7
+    for source in (file, tmp_path / "val.jsonl"):
+        assert evaluate("--device cpu -b 3 --model", tmp_path / "run/model", "--hellaswag", source)["hellaswag"] == 0.7

@@ -51,6 +51,9 @@ inline uint32_t Bpe::rank_of(int32_t left, int32_t right) const {
 }
 
 int64_t Bpe::encode(std::string_view piece, Tokens& out) const {
+    int64_t dropped = 0;
+    for (; piece.size() > longest_piece; piece.remove_prefix(longest_piece))
+        dropped += encode(piece.substr(0, longest_piece), out);
     const size_t first = out.size();
     for (const uint8_t byte : piece) {
         if (byte_tokens_[byte] != no_token) out.push_back(byte_tokens_[byte]);
@@ -59,7 +62,7 @@ int64_t Bpe::encode(std::string_view piece, Tokens& out) const {
     int32_t* tokens = out.data() + first;
     if (count > 1)
         out.resize(first + (count <= few_tokens ? merge_few(tokens, count) : merge_many(tokens, count)));
-    return int64_t(piece.size() - count);
+    return dropped + int64_t(piece.size() - count);
 }
 
 // Quadratic, and the fastest way for a word.

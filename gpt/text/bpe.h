@@ -11,6 +11,9 @@ using Tokens = std::vector<int32_t>;
 constexpr int32_t no_token = -1;
 constexpr int32_t max_token_id = (1 << 20) - 1, max_merges = (1 << 24) - 1;
 
+// A longer run of letters, signs or spaces is encoded in parts, which bounds the memory that it takes.
+constexpr size_t longest_piece = 4 << 20;
+
 class Bpe {
 public:
     struct Merge {

@@ -10,7 +10,6 @@
 namespace {
 
 constexpr size_t chunk_bytes = 1 << 20;
-constexpr size_t longest_word = 4 << 20;  // a longer run of letters is cut wherever it must be
 constexpr size_t longest_json_line = size_t(2) << 30;
 
 fs::path lower_case_extension(const fs::path& path) {
@@ -84,7 +83,7 @@ size_t ChunkReader::find_cut() {
         searched = bytes.size();
         require(searched <= longest_json_line, rest_.file, ", line ", rest_.first_line,
                 " is longer than 2 GiB: split the record, or pass its text as a text file");
-        if (!rest_.json_lines && searched > longest_word) {
+        if (!rest_.json_lines && searched > longest_piece) {
             size_t forced = searched - 4;
             while (forced > searched - 8 && (continues_character(bytes[forced]) || bytes[forced - 1] == '\r'))
                 forced--;

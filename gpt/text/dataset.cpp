@@ -43,6 +43,8 @@ Texts read_texts(const std::vector<fs::path>& files, const DataOptions& options)
         }
         texts.examples_checksum += part.examples_checksum;
     });
+    require(!texts.ids.empty() || !texts.examples.empty(), files[0].string(),
+            " holds no text: check the file, or leave it out");
     texts.chat_format = reader.chat_format;
     return texts;
 }

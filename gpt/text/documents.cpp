@@ -33,7 +33,7 @@ public:
             add_lines(chunk, result);
         } else {
             if (chunk.starts_file) start_document(result);
-            remove_carriage_returns(chunk.bytes);
+            unify_newlines(chunk.bytes);
             encoder_.append(chunk.bytes, result.tokens);
         }
         result.counts.dropped_bytes = encoder_.take_dropped_bytes();
@@ -46,16 +46,17 @@ private:
         const size_t valid = std::min(valid_utf8_length(bytes), bytes.find('\0'));
         if (valid == bytes.size()) return;
         fail(chunk.file, ", line ", chunk.first_line + std::ranges::count(bytes.substr(0, valid), '\n'),
-             " is not UTF-8 text (byte 0x", std::hex, int(uint8_t(bytes[valid])),
+             " is not UTF-8 text (it has ",
+             bytes[valid] ? concat("the byte 0x", std::hex, int(uint8_t(bytes[valid]))) : "a NUL byte",
              "): save the file as UTF-8, for example with iconv, or leave it out");
     }
 
-    // CRLF becomes LF, so that a file gives the same tokens whichever system saved it.
-    static void remove_carriage_returns(std::string& text) {
-        size_t size = text.find("\r\n");
+    // CRLF and CR become LF, so that a file gives the same tokens whichever system saved it.
+    static void unify_newlines(std::string& text) {
+        size_t size = text.find('\r');
         if (size == std::string::npos) return;
         for (size_t at = size; at < text.size(); at++) {
-            if (text[at] != '\r' || text[at + 1] != '\n') text[size++] = text[at];
+            if (text[at] != '\r' || text[at + 1] != '\n') text[size++] = text[at] == '\r' ? '\n' : text[at];
         }
         text.resize(size);
     }

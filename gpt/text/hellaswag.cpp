@@ -1,16 +1,55 @@
 #include "gpt/text/hellaswag.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "gpt/text/rows.h"
+#include "gpt/text/unicode.h"
 #include "kernels/error.h"
+
+HellaSwag::HellaSwag(const fs::path& path, int64_t vocabulary, const std::optional<Tokenizer>& tokenizer) {
+    const MappedFile file(path);
+    refuse_failed_download(path, file.bytes());
+    if (path.extension() == ".jsonl") {
+        require(tokenizer.has_value(), path.string(), " is text, which needs a tokenizer: pass --tokenizer");
+        read_lines(path, file.bytes(), *tokenizer);
+    } else {
+        require(!tokenizer || shard_width(tokenizer->size()) == 2, path.string(),
+                " holds 16-bit ids, so not this tokenizer's: pass HellaSwag's own hellaswag_val.jsonl");
+        read_records(path, file.bytes(), vocabulary);
+    }
+    require(examples() > 0, path.string(), " holds no examples: download it again");
+}
+
+void HellaSwag::add_row(Tokens context, const Tokens& ending) {
+    context.insert(context.end(), ending.begin(), ending.end());
+    rows_.push_back({std::move(context), std::ssize(ending)});
+}
+
+void HellaSwag::read_lines(const fs::path& path, std::string_view contents, const Tokenizer& tokenizer) {
+    std::istringstream lines{std::string(contents)};
+    int64_t number = 0;
+    for (std::string line; std::getline(lines, line);) {
+        const std::string origin = concat(path.string(), ", line ", ++number);
+        if (strip_left(line).empty()) continue;
+        const nlohmann::json record = parse_json(line, origin);
+        try {
+            const Tokens context = tokenizer.encode_prompt(record.at("ctx").get<std::string>());
+            for (int i = 0; i < endings; i++) {
+                add_row(context,
+                        tokenizer.encode(concat(' ', record.at("endings").at(i).get<std::string>())));
+            }
+            const nlohmann::json& label = record.at("label");  // a string in the Hugging Face copy
+            labels_.push_back(label.is_string() ? nlohmann::json::parse(label.get<std::string>()) : label);
+        } catch (const nlohmann::json::exception&) {
+            fail(origin, R"( needs a "ctx", four "endings" and a "label": pass HellaSwag's validation set)");
+        }
+    }
+}
 
 // After the header, 16-bit words. A record is 65535, its size in bytes, its index, the label and 4, then the
 // context and the four endings, each as a length and that many tokens.
-HellaSwag::HellaSwag(const fs::path& path, int64_t vocabulary) {
-    const MappedFile file(path);
-    const std::string_view contents = file.bytes();
-    refuse_failed_download(path, contents);
+void HellaSwag::read_records(const fs::path& path, std::string_view contents, int64_t vocabulary) {
     require(std::ssize(contents) >= llmc_header_bytes && header_word(contents, 0) == llmc_hellaswag_magic &&
                 header_word(contents, 1) == 1,
             path.string(), " is not llm.c's HellaSwag file: write it with data/hellaswag.py");
@@ -39,15 +78,11 @@ HellaSwag::HellaSwag(const fs::path& path, int64_t vocabulary) {
         const Tokens head = take(5);
         sound(head[0] == 65535 && head[3] < endings && head[4] == endings);
         const Tokens context = take_text();
-        for (int i = 0; i < endings; i++) {
-            const Tokens ending = take_text();
-            Row& row = rows_.emplace_back(Row{context, std::ssize(ending)});
-            row.tokens.insert(row.tokens.end(), ending.begin(), ending.end());
-        }
+        for (int i = 0; i < endings; i++) add_row(context, take_text());
         sound(2 * (at - start) == head[1]);
         labels_.push_back(head[3]);
     }
-    sound(examples() > 0 && at == words.size());
+    sound(at == words.size());
 }
 
 int64_t HellaSwag::longest_row() const {

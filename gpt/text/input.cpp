@@ -45,6 +45,10 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
     require(!any_named("train") || !any_named("val"), folder.string(),
             " holds both training and validation shards: name them apart, as in --train '",
             (folder / "*train*").string(), "' --val '", (folder / "*val*").string(), "'");
+    if (!shards.empty() && !files.empty()) {
+        fail(folder.string(), " holds both shards and other files, such as ", files[0].string(),
+             ": choose with a glob, as in '", (folder / "*").string(), shards[0].extension().string(), "'");
+    }
     if (!shards.empty()) files = shards;
     require(!files.empty(), "the folder ", folder.string(), " holds no files: check the path");
     std::ranges::sort(files);

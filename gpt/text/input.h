@@ -8,8 +8,7 @@
 #include "gpt/files.h"
 
 // Each source is a file, a glob, a folder or "-". Matches come in the order of their names, and each file
-// once. A folder stands for its shards if it has any, and otherwise for all that is in and below it and not
-// hidden.
+// once. A folder stands for all that is in and below it and not hidden.
 std::vector<fs::path> find_files(const std::vector<std::string>& sources);
 
 // A file, a pipe or standard input ("-"), decompressed if it is gzip or zstd.

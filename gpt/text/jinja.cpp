@@ -24,6 +24,9 @@ struct TemplateScope {
 
 namespace {
 
+constexpr size_t max_bytes = 100'000, max_words = 4000;
+constexpr int max_depth = 50;  // of brackets
+
 using Scope = TemplateScope;
 using Expression = std::function<Value(Scope&)>;
 using Statement = std::function<void(Scope&, std::string&)>;
@@ -222,7 +225,9 @@ private:
     }
 
     Expression expression() {
+        require(++depth_ <= max_depth, "it nests more than ", max_depth, " levels deep");
         Expression value = operations(0);
+        depth_--;
         if (!accept("if")) return value;
         const Expression condition = operations(0), other = accept("else") ? expression() : constant("");
         return [=](Scope& scope) { return (is_true(condition(scope)) ? value : other)(scope); };
@@ -347,12 +352,13 @@ private:
 
     std::vector<Word> words_;
     size_t at_ = 0;
+    int depth_ = 0;
 };
 
 }  // namespace
 
 Template::Template(std::string_view source) {
-    constexpr size_t max_words = 4000;  // which also bounds the depth of recursion
+    require(source.size() <= max_bytes, "it has more than ", max_bytes, " bytes");
     std::vector<Word> words = split_words(source);
     require(words.size() <= max_words, "it has more than ", max_words, " words and signs");
     try {

@@ -83,11 +83,9 @@ StreamRows::StreamRows(const std::vector<fs::path>& shards, std::string text, La
     add_stream(text_tokens, (text_tokens.size() - 2 + length) / length, text_tokens.size());
     tokens += text_tokens.size();
 
-    require(rows > 0, shards.empty() ? "the data holds no text: check the files"
-                                     : concat(shards[0].string(),
-                                              shards.size() > 1 ? " and the other shards are" : " is",
-                                              " too short for one row, which takes ", length + 1,
-                                              " tokens: lower --seq, or add data"));
+    require(rows > 0, shards.empty() ? "the text" : shards[0].string(),
+            shards.size() > 1 ? " and the other shards are" : " is", " too short for one row of ", length,
+            " tokens and their targets: lower --seq, or add data");
     summary = concat(counted(tokens, "token"), " in ", counted(rows, "row"), " of ", length);
     if (short_shards > 0)
         summary += concat("; skipped ", counted(short_shards, "shard"), " shorter than one row");

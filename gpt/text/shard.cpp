@@ -34,7 +34,7 @@ void read_ids(const TokenView& view, int64_t first, std::span<int32_t> out, int6
         largest = std::max(largest, load<Unsigned>(bytes, i));
         out[i] = int32_t(load<Id>(bytes, i));
     }
-    for (int64_t i = 0; largest >= uint64_t(vocabulary); i++) {
+    for (int64_t i = 0; largest >= uint64_t(vocabulary) && i < std::ssize(out); i++) {
         require(load<Unsigned>(bytes, i) < uint64_t(vocabulary), view.name, ": the token at position ",
                 first + i, " has id ", load<Id>(bytes, i), ", outside the model's vocabulary of ", vocabulary,
                 ": tokenize the data with this model's tokenizer");

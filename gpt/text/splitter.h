@@ -17,7 +17,7 @@ constexpr std::string_view qwen_pattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 enum class SplitRule : uint8_t {
-    none,  // one piece
+
     gpt2,
     smollm,  // each digit alone, then GPT-2's pattern between the digits
     llama3,
@@ -30,7 +30,6 @@ public:
 
     // Where the piece that begins at `start` ends.
     const char* piece_end(const char* start) const {
-        if (rule_ == SplitRule::none) return end_;
         return rule_ == SplitRule::gpt2 || rule_ == SplitRule::smollm ? gpt2_piece(start)
                                                                       : llama3_piece(start);
     }
@@ -133,7 +132,7 @@ private:
         kinds.fill(other);
         for (int c = 'a'; c <= 'z'; c++) kinds[c] = kinds[c - 'a' + 'A'] = letter;
         for (int c = '0'; c <= '9'; c++) kinds[c] = number;
-        for (const int c : {'\t', '\n', '\v', '\f', '\r', ' '}) kinds[c] = space;
+        for (const uint8_t c : {'\t', '\n', '\v', '\f', '\r', ' '}) kinds[c] = space;
         return kinds;
     }();
 

@@ -1,6 +1,7 @@
 #include "gpt/text/tokenize.h"
 
-#include <unistd.h>
+#include <dirent.h>
+#include <sys/file.h>
 
 #include <iomanip>
 
@@ -11,17 +12,32 @@
 
 namespace {
 
-// Writes shards under hidden names, and gives them their own only when all are whole: a glob never finds part
-// of a corpus.
+// Keeps other processes of ours out of a folder, where the file system can.
+class FolderLock {
+public:
+    explicit FolderLock(const fs::path& folder) : folder_(opendir(folder.c_str()), closedir) {
+        require(!folder_ || flock(dirfd(folder_.get()), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
+                "another process is writing to ", folder.string(), ": choose another --out");
+    }
+
+private:
+    std::unique_ptr<DIR, int (*)(DIR*)> folder_;
+};
+
+// Writes shards in a hidden folder, and moves them out only when all are whole: a glob never finds part of a
+// corpus.
 class ShardWriter {
 public:
-    ShardWriter(const TokenizeOptions& options, int64_t width) : options_(options), width_(width) {}
+    ShardWriter(const TokenizeOptions& options, int64_t width) : options_(options), width_(width) {
+        fs::remove_all(unfinished_);  // what a killed run left
+        fs::create_directory(unfinished_);
+    }
     ShardWriter(const ShardWriter&) = delete;
     ShardWriter& operator=(const ShardWriter&) = delete;
 
     ~ShardWriter() {
         std::error_code ignored;
-        for (const std::string& name : names_) fs::remove(hidden(name), ignored);
+        fs::remove_all(unfinished_, ignored);
     }
 
     void write(std::span<const int32_t> tokens) {
@@ -40,14 +56,12 @@ public:
     // Returns the number of shards.
     size_t finish() {
         close();
-        for (const std::string& name : names_) fs::rename(hidden(name), options_.out / name);
+        for (const std::string& name : names_) fs::rename(unfinished_ / name, options_.out / name);
         sync_folder(options_.out);
         return names_.size();
     }
 
 private:
-    fs::path hidden(const std::string& name) const { return options_.out / concat(".", name, ".", getpid()); }
-
     void open_next() {
         const bool has_val = options_.val_tokens > 0, val = has_val && names_.empty();
         names_.push_back(
@@ -55,7 +69,7 @@ private:
                 : concat("train_", std::setfill('0'), std::setw(6), names_.size() - has_val, ".bin"));
         capacity_ = val ? options_.val_tokens : options_.shard_tokens;
         held_ = 0;
-        file_.emplace(hidden(names_.back())).write(shard_header(width_, 0));
+        file_.emplace(unfinished_ / names_.back()).write(shard_header(width_, 0));
     }
 
     void close() {
@@ -66,6 +80,7 @@ private:
     }
 
     const TokenizeOptions& options_;
+    const fs::path unfinished_ = options_.out / ".unfinished_shards";
     int64_t width_, capacity_ = 0, held_ = 0;
     std::vector<std::string> names_;
     std::optional<AtomicFile> file_;
@@ -83,7 +98,11 @@ std::string write_shards(const std::vector<std::string>& sources, const Tokenize
     for (const fs::path& file : files) {
         require(!is_shard(file), file.string(), " already holds tokens: pass it to --train as it is");
     }
-    fs::create_directories(options.out);
+    std::error_code error;
+    fs::create_directories(options.out, error);
+    require(!error, "cannot create the folder ", options.out.string(), " (", error.message(),
+            "): choose another --out");
+    const FolderLock lock(options.out);
     for (const fs::path& file : fs::directory_iterator(options.out)) {
         require(file.extension() != ".bin", options.out.string(), " already holds shards, such as ",
                 file.filename().string(), ": remove them, or choose another --out");

@@ -85,7 +85,7 @@ SplitRule read_split_rule(const json& file) {
     supported(!steps.empty() && steps.back()["type"] == "ByteLevel", "BPE without a ByteLevel pre-tokenizer");
     supported(steps.size() <= 2, "a sequence of ", steps.size(), " pre-tokenizers");
     const bool gpt2_regex = steps.back().value("use_regex", true);
-    if (steps.size() == 1) return gpt2_regex ? SplitRule::gpt2 : SplitRule::none;
+    if (steps.size() == 1 && gpt2_regex) return SplitRule::gpt2;
 
     const json& first = steps[0];
     if (first["type"] == "Digits" && is_set(first, "individual_digits") && gpt2_regex)
@@ -160,7 +160,10 @@ void read_post_processor(TokenizerFiles& files, const json& file) {
         const json& parts = step.at("single");
         supported(parts.size() <= 2 && parts.at(parts.size() - 1).contains("Sequence"), "the post-processor ",
                   parts);
-        if (parts.size() == 2) files.begin_of_text = files.added_ids.at(parts[0].at("SpecialToken").at("id"));
+        if (parts.size() == 1) continue;
+        const auto first = files.added_ids.find(parts[0].at("SpecialToken").at("id").get<std::string>());
+        supported(first != files.added_ids.end(), "the post-processor ", parts);
+        files.begin_of_text = first->second;
     }
 }
 

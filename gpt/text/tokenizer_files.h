@@ -54,7 +54,7 @@ struct TokenizerFiles {
     // In the order that they apply. Special tokens are matched in chat templates only, never in text.
     AddedTokens special, before_nfc, after_nfc;
     bool nfc = false;
-    SplitRule split_rule = SplitRule::none;
+    SplitRule split_rule = SplitRule::gpt2;
     std::unordered_map<std::string, int32_t> whole_pieces;  // with `ignore_merges`, these skip BPE
     Bpe bpe;
 

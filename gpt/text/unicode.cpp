@@ -95,19 +95,24 @@ bool is_nfc_stable(int32_t code) {
     return !mark && !hangul_jamo && !decomposes;
 }
 
-// The library is slow, so it sees only each run of unstable characters, with the character before it.
+// The library is slow, so it sees only each run of unstable characters, with the character before it. It
+// sorts marks in quadratic time, so a run beyond any real text's is taken in parts.
 std::string_view to_nfc(std::string_view text, std::string& storage) {
+    constexpr size_t longest_run = 1024;
     storage.clear();
     size_t copied = 0;
     for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
         size_t end = at;
         Character next = first_character(text.substr(at));
-        for (; !is_nfc_stable(next.code); next = first_character(text.substr(end))) end += next.size;
+        while (!is_nfc_stable(next.code) && end - at < longest_run) {
+            end += next.size;
+            next = first_character(text.substr(end));
+        }
         if (end == at) {
             at += next.size;
             continue;
         }
-        const Character before = last_character(text.substr(0, at));
+        const Character before = last_character(text.substr(copied, at - copied));
         if (before.code >= 0) at -= before.size;
         uint8_t* composed = nullptr;
         const auto size = utf8proc_map(unsigned_bytes(text) + at, utf8proc_ssize_t(end - at), &composed,

@@ -91,7 +91,7 @@ void Inputs::open_data(const Options& options, bool seq_given, const Ranks& rank
         val = train->hold_out();
         if (val) say(ranks, concat("val: no --val, so ", val->rows(), " of those rows are held out"));
     }
-    if (!options.hellaswag.empty()) hellaswag.emplace(options.hellaswag, config.vocab);
+    if (!options.hellaswag.empty()) hellaswag.emplace(options.hellaswag, config.vocab, tokenizer);
 }
 
 const Tokenizer& Inputs::required_tokenizer() const {
