@@ -111,6 +111,13 @@ Checkpoint parse_checkpoint(std::string_view text, const fs::path& folder) {
     try {
         require(record.at("version") <= format_version, path.string(), " has format version ",
                 record.at("version"), ": resume it with the newer train_gpt that wrote it");
+        // Converting a huge fraction to an integer is undefined, so counts must be written as integers.
+        json blank = {{"progress", Progress()}, {"recipe", Recipe()}};
+        for (const auto& name : state_names) blank["checksums"][name] = 0;
+        for (const char* part : {"progress", "recipe", "checksums"})
+            for (const auto& [key, value] : record.at(part).items())
+                if (value.is_number_float() && blank.at(part).value(key, json()).is_number_integer())
+                    fail_damaged(path, "a count is not a whole number");
         Checkpoint checkpoint{
             folder,
             {parse_config(record.at("config").dump(), path.string()), record.at("recipe"), record.at("data")},
