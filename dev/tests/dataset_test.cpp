@@ -86,6 +86,14 @@ TEST_F(Data, TheFingerprintFollowsContentsAndNotNames) {
     EXPECT_NE(fingerprint("a.bin"), original);
 }
 
+TEST_F(Data, TheFingerprintOfChatsFollowsTheirOrder) {
+    const std::string a = R"({"prompt": "a", "completion": "x"})",
+                      b = R"({"prompt": "b", "completion": "x"})";
+    const DataOptions options{.length = 2, .vocabulary = 257, .tokenizer = Tokenizer("bytes")};
+    EXPECT_NE(Dataset({file("ab.jsonl", a + '\n' + b)}, options).fingerprint(),
+              Dataset({file("ba.jsonl", b + '\n' + a)}, options).fingerprint());
+}
+
 TEST_F(Data, RowsStayInsideTheirShards) {
     shard("a.bin", counting(6));
     shard("b.bin", counting(2, 10));

@@ -16,6 +16,7 @@ struct Message {
 struct Example {
     Tokens tokens;
     std::vector<bool> trained;  // for each token, whether it belongs to an answer
+    uint32_t checksum = 0;  // of the record as written, since a template may put today's date in the tokens
 };
 
 class Template;

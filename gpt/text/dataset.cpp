@@ -14,7 +14,6 @@ namespace {
 struct Texts {
     std::string ids;
     std::vector<Example> examples;
-    uint32_t examples_checksum = 0;
     DocumentCounts counts;
     std::string first_text_file, first_chat_file;
     std::optional<ChatFormat> chat_format;
@@ -41,7 +40,6 @@ Texts read_texts(const std::vector<fs::path>& files, const DataOptions& options)
             check_ids(example.tokens, part.file);
             texts.examples.push_back(std::move(example));
         }
-        texts.examples_checksum += part.examples_checksum;
     });
     require(!texts.ids.empty() || !texts.examples.empty(), files[0].string(),
             " holds no text: check the file, or leave it out");
@@ -91,7 +89,7 @@ Dataset::Dataset(const std::vector<std::string>& sources, const DataOptions& opt
                 shards.empty() ? texts.first_text_file : shards[0].string(),
                 " holds plain text: give one kind only");
         if (options.longest_chat_row > 0) length_ = chat_row_length(texts.examples, options);
-        source = std::make_shared<PackedRows>(std::move(texts.examples), texts.examples_checksum, length_);
+        source = std::make_shared<PackedRows>(std::move(texts.examples), length_);
     }
     chat_format_ = texts.chat_format;
     source->summary =

@@ -95,7 +95,7 @@ private:
             result.examples.push_back(has("messages") ? chat_format_().example(record, encoder_)
                                                       : completion(record));
             const std::string spelling = record.dump();
-            result.examples_checksum +=
+            result.examples.back().checksum =
                 crc32_z(0, reinterpret_cast<const Bytef*>(spelling.data()), spelling.size());
             return;
         }

@@ -21,8 +21,6 @@ struct Tokenized {
     std::string file;
     Tokens tokens;  // of documents: each is end-of-text, then its tokens
     std::vector<Example> examples;
-    uint32_t examples_checksum =
-        0;  // of the records as written: a template may put today's date in the tokens
     DocumentCounts counts;
 };
 

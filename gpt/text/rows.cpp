@@ -148,7 +148,7 @@ void trim(Example& example, int64_t length) {
 
 }  // namespace
 
-PackedRows::PackedRows(std::vector<Example> examples, uint32_t records_checksum, int64_t length) {
+PackedRows::PackedRows(std::vector<Example> examples, int64_t length) {
     const int64_t total = std::ssize(examples);
     int64_t unanswered = 0, cut = 0, out_of_reach = 0, longest = 0;
     for (Example& example : examples) {
@@ -181,7 +181,7 @@ PackedRows::PackedRows(std::vector<Example> examples, uint32_t records_checksum,
         const auto [room, index] = *best;
         rows_by_room.erase(best);
         rows_by_room.emplace(room - width, index);
-        add_to_checksum(bytes_of(std::array<int64_t, 3>{width, trained, example.tokens[width - 1]}));
+        add_to_checksum(bytes_of(std::array<int64_t, 3>{width, trained, example.checksum}));
         packed[index].examples.push_back(std::move(example));
         packed[index].targets += trained;
         tokens += width;
@@ -192,7 +192,6 @@ PackedRows::PackedRows(std::vector<Example> examples, uint32_t records_checksum,
     for (int64_t row = 0; row < rows; row++) rows_.push_back(std::move(packed[permute(row, rows, 0)]));
 
     has_documents = true;
-    add_to_checksum(bytes_of(std::array{records_checksum}));
     summary = concat(counted(std::ssize(examples), "chat"), " with ", counted(tokens, "token"), " and ",
                      counted(targets, "target"), " in ", counted(rows, "row"), " of ", length, ", ",
                      100 * tokens / (rows * length), "% full");

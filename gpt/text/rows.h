@@ -72,7 +72,7 @@ private:
 // Whole examples side by side, each a document of its own.
 class PackedRows : public RowSource {
 public:
-    PackedRows(std::vector<Example> examples, uint32_t records_checksum, int64_t length);
+    PackedRows(std::vector<Example> examples, int64_t length);
 
     void fill(int64_t row, const RowView& out) const override;
     int64_t count_targets(int64_t row) const override { return rows_[row].targets; }
