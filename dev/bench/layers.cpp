@@ -188,7 +188,7 @@ int main(int argc, char** argv) try {
     const bool shows_ops = std::erase(words, "--ops"), portable = std::erase(words, "--portable");
     const auto word = [&] {
         require(!words.empty(), "a case is missing or cut short; the top of dev/bench/layers.cpp lists them");
-        const std::string first = words.front();
+        std::string first = words.front();
         words.pop_front();
         return first;
     };

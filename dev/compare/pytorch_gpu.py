@@ -31,8 +31,8 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each is [sequences, length, heads, head size]."""
-    by_head = (part.transpose(1, 2) for part in (q, k, v))
-    return functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
 class Block(nn.Module):
