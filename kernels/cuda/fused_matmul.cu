@@ -147,11 +147,24 @@ struct Accumulate : Epilogue {
     }
 };
 
+int64_t tile_pairs(Tensor out) {
+    return ceil_div(out.rows, 2 * tile_rows) * ceil_div(out.cols, Epilogue::cols);
+}
+
+// cuBLASLt has tiles of many shapes, so it wins a plain store where ours leave much of the card idle.
+// Otherwise it takes about a tenth longer, and some steps' time to start.
+bool library_is_faster(const Queue& queue, const Matmul& op) {
+    const int64_t steps = ceil_div(op.a.cols(), stage_depth);
+    const int64_t waves = ceil_div(tile_pairs(op.out), queue.multiprocessors / 2);
+    const double perfect_waves = double(op.out.size()) / (queue.multiprocessors * tile_rows * Epilogue::cols);
+    return 1.1 * perfect_waves * steps + 6 < waves * steps;
+}
+
 // The count that takes the fewest steps. Splits of a tile that end together add one after the other.
 int best_splits(const Queue& queue, const Matmul& op) {
     constexpr int most_splits = 16, steps_to_add = 6;
     const int64_t places = queue.multiprocessors / 2;
-    const int64_t pairs = ceil_div(op.out.rows, 2 * tile_rows) * ceil_div(op.out.cols, Epilogue::cols);
+    const int64_t pairs = tile_pairs(op.out);
     if (pairs * 2 * 4 > Queue::counter_count) return 1;
     const auto cost = [&](int splits) {
         return ceil_div(pairs * splits, places) * (ceil_div(op.a.cols(), stage_depth * splits) + 1) +
@@ -183,7 +196,7 @@ bool run_backward(const Queue& queue, const Matmul& op, const Kind& epilogue) {
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& store) {
-    if (op.out.type != Type::bf16) return false;
+    if (op.out.type != Type::bf16 || library_is_faster(queue, op)) return false;
     const CUtensorMap out = map_patches(op.out);
     const Bias bias{store.bias.as<BF16>(), int(op.out.cols)};
     if (store.residual)
