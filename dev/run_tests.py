@@ -6,9 +6,10 @@ import sys
 from collections import Counter
 
 OUTCOMES = ("passed", "failed", "skipped")
+SHORT_SPINS = ["env", "GOMP_SPINCOUNT=1000"]  # as train_gpt arranges for itself in kernels/cpu/spinning.h
 RUNNERS = (
-    ["build/unit_tests", "--gtest_brief=1"],
-    ["./test_gpt"],
+    [*SHORT_SPINS, "build/unit_tests", "--gtest_brief=1"],
+    [*SHORT_SPINS, "./test_gpt", "--gtest_brief=1"],
     [sys.executable, "-m", "pytest", "-q"],
 )
 
@@ -37,7 +38,7 @@ def run(command: list[str]) -> Counter[str]:
             print(line, end="", flush=True)
     counts = count_outcomes("".join(lines))
     if not counts["failed"] and (runner.returncode != 0 or counts.total() == 0):
-        print(f"{command[0]} ended with status {runner.returncode} after reporting {counts.total()} tests")
+        print(f"This runner ended with status {runner.returncode} after reporting {counts.total()} tests")
         counts["failed"] = 1
     return counts
 
