@@ -122,11 +122,22 @@ ModelSource open_config(const fs::path& path) {
     return source;
 }
 
+// Fails, with the way to its model, if a path that holds none is a run's folder, its model/ or a checkpoint.
+void refuse_part_of_run(const fs::path& path) {
+    require(!fs::exists(path / "model/config.json"), path.string(), " is a run's folder; its model is ",
+            (path / "model").string());
+    const fs::path folder = (path / "").parent_path(),
+                   run = folder.filename() == "model" ? folder.parent_path() : folder;
+    require(!fs::exists(run / "checkpoints") && !fs::exists(path / "checkpoint.json"), path.string(),
+            " holds no exported model; to export a run's newest checkpoint, repeat its command with "
+            "--resume, and "
+            "--steps set to that checkpoint's step");
+}
+
 ModelSource open_folder(const fs::path& folder) {
     const fs::path config = folder / "config.json", generation = folder / "generation_config.json";
-    require(fs::exists(config), folder.string(),
-            " has no config.json; give a Hugging Face model's folder, such as a run's ",
-            (folder / "model").string());
+    if (!fs::exists(config)) refuse_part_of_run(folder);
+    require(fs::exists(config), folder.string(), " has no config.json; give a Hugging Face model's folder");
     ModelSource source = open_config(config);
     std::vector<int32_t>& ends = source.config.end_tokens;
     if (fs::exists(generation))
@@ -189,6 +200,7 @@ ModelSource open_any(const std::string& name) {
     if (preset && !fs::exists(fs::path(name) / "config.json")) return {*preset};
     if (fs::is_directory(name)) return open_folder(name);
     if (fs::exists(name)) return name.ends_with(".json") ? open_config(name) : open_llmc(name);
+    refuse_part_of_run(name);
     std::string names;
     for (const std::string& preset_name : preset_names()) names += " " + preset_name;
     fail("there is no model ", name,
