@@ -85,6 +85,14 @@ def test_a_huge_line_streams_in_bounded_memory(tmp_path):
         path.unlink()
 
 
+def test_a_linked_folder_is_read_once(tmp_path):
+    write(tmp_path / "docs/a.txt", b"here")
+    write(tmp_path / "disk/b.txt", b"there")
+    for link, target in [("docs/more", "disk"), ("docs/same", "disk"), ("disk/back", "docs")]:
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert tokenized("bytes", tmp_path / "docs") == byte_ids("here", "there")
+
+
 def test_folders_globs_and_named_fields(tmp_path):
     for name in ["b/z.txt", "a.md", ".git/config", "c.txt"]:
         write(tmp_path / "docs" / name, name.encode())

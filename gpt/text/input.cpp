@@ -30,8 +30,11 @@ std::vector<fs::path> match_glob(const std::string& pattern) {
 
 std::vector<fs::path> list_folder(const fs::path& folder) {
     std::vector<fs::path> files, shards;
-    for (auto entry = fs::recursive_directory_iterator(folder); entry != end(entry); ++entry) {
-        if (entry->path().filename().string().starts_with('.')) {
+    std::set<fs::path> entered{fs::canonical(folder)};  // links may lead to a folder twice, or in a circle
+    for (fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink);
+         entry != end(entry); ++entry) {
+        if (entry->path().filename().string().starts_with('.') ||
+            (entry->is_directory() && !entered.insert(fs::canonical(*entry)).second)) {
             entry.disable_recursion_pending();
         } else if (!entry->is_directory()) {
             (is_shard(entry->path()) ? shards : files).push_back(entry->path());
