@@ -61,6 +61,11 @@ bool same_place(const fs::path& a, const fs::path& b) {
     return fs::exists(a) && fs::exists(b) && fs::equivalent(a, b);
 }
 
+bool lies_in(const fs::path& path, const fs::path& folder) {
+    std::error_code not_a_path;
+    return fs::is_directory(folder, not_a_path) && *fs::relative(fs::absolute(path), folder).begin() != "..";
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const Options& options, const Ranks& ranks)
@@ -71,6 +76,10 @@ RunFolder::RunFolder(const Options& options, const Ranks& ranks)
     require(find_preset(options.model) ||
                 !(same_place(options.model, path_) || same_place(options.model, path_ / "model")),
             "--out ", options.out, " holds the model that this run starts from: choose another --out");
+    for (const auto* sources : {&options.train, &options.val})
+        for (const std::string& source : *sources)
+            require(!lies_in(path_, source), "--out ", options.out, " lies in the data folder ", source,
+                    ", where the run's own files would be read as data: choose an --out outside it");
     if (fs::exists(path_)) lock();
 
     const std::map<int64_t, fs::path> checkpoints = list_checkpoints(path_);
