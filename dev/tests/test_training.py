@@ -144,6 +144,8 @@ def test_llmc_spellings_and_a_glob_that_the_shell_expanded(tmp_path):
         ("--sample-every 1", "needs a tokenizer"),
         ("--device cuda --precision fp32", "only on the CPU"),
         ("--ranks 2 --val -", "standard input"),
+        ("--train - --val -", "cannot both read standard input"),
+        ("--optimizer sgd", "choose from adamw"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, message):
@@ -155,6 +157,7 @@ def test_missing_flags_are_named():
     assert "--model" in refusal("--train x")
     assert "--train" in refusal("--model tiny")
     assert "--out" in refusal("--model tiny --train x --resume")
+    assert "--out is empty" in refusal("--model tiny --train x --out", "")
     assert "--val" in refusal("eval", "--model tiny")
     assert "no weights" in refusal("sample", "--model tiny")
     assert "no command 'evaluate'" in refusal("evaluate")

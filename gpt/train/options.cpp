@@ -43,7 +43,12 @@ public:
 
     template <class Target>
     void text(const std::string& names, const char* kind, Target& target, const std::string& help) {
-        add(names, kind, help, [&target](const std::string& value) { target = value; });
+        add(names, kind, help, [=, &target](const std::string& value) {
+            // An unset shell variable must not pass for a flag that was left out.
+            require(!value.empty() || kind == std::string("TEXT"), "--", long_name(names),
+                    " is empty: give it a value, or leave it out");
+            target = value;
+        });
     }
 
     void list(const std::string& names, const char* kind, Words& target, const std::string& help) {
@@ -159,6 +164,7 @@ void declare_recipe(Flags& flags, RecipeFlags& recipe) {
     flags.whole("d,step-tokens", recipe.step_tokens, 1, 1 << 27, "Tokens in a step, over all ranks");
     flags.whole("x,steps", recipe.steps, 1, billion, "Length of the run in steps");
     flags.real("epochs", recipe.epochs, 1e-6, 1e6, "Length of the run in passes over the data");
+    flags.choice("optimizer", "adamw", recipe.optimizer, "The only one");
     flags.real("l,lr", recipe.lr, 0, 1000, "Peak learning rate");
     flags.whole("u,warmup", recipe.warmup, 0, billion, "Steps to reach it");
     flags.choice("k,schedule", "cosine, linear, constant, wsd", recipe.schedule, "How it then falls");
@@ -275,6 +281,8 @@ void check(const Options& options) {
             "pass --train with data to train on");
     require(options.command != Command::eval || !options.val.empty() || !options.hellaswag.empty(),
             "pass --val or --hellaswag with data to evaluate on");
+    require(!std::ranges::count(options.train, "-") || !std::ranges::count(options.val, "-"),
+            "--train and --val cannot both read standard input: leave out --val to hold out a part");
     require(!options.recipe.steps || !options.recipe.epochs, "pass --steps or --epochs, not both");
     require(!options.out.empty() || !(options.resume || options.checkpoint_every.value_or(0)),
             "checkpoints live in the run's folder: pass --out");

@@ -12,7 +12,7 @@ enum class Command : uint8_t { train, eval, sample, tokenize };
 struct RecipeFlags {
     std::optional<int64_t> seq, step_tokens, steps, warmup, seed;
     std::optional<double> epochs, lr, final_lr, weight_decay, clip, beta1, beta2;
-    std::optional<std::string> schedule;
+    std::optional<std::string> schedule, optimizer;
 };
 
 // The flags that decide how it is computed, which changes results only by rounding. See Plan.
