@@ -21,11 +21,12 @@ void train(const Options& options, const Ranks& ranks) {
     const OpenDevice device(options, ranks);
     RunFolder folder(options, ranks);
     const std::optional<Checkpoint>& resumed = folder.resumed();
-    const Inputs inputs(options, options.recipe.seq.value_or(resumed ? resumed->run.recipe.seq : 0), ranks);
+    const Inputs inputs(options, options.recipe.seq.value_or(resumed ? resumed->run.recipe.seq : 0), ranks,
+                        resumed ? resumed->run.date : "");
     const Dataset& data = *inputs.train;
     const Recipe recipe = choose_recipe(options, resumed ? &resumed->run.recipe : nullptr, inputs.model,
                                         inputs.seq, data.rows(), ranks.size());
-    const RunIdentity run{inputs.model.config, recipe, data.fingerprint()};
+    const RunIdentity run{inputs.model.config, recipe, data.fingerprint(), inputs.date};
     if (resumed) resumed->check_continued_by(run);
     const auto prompter = options.sample_every ? std::optional(Prompter(inputs, options)) : std::nullopt;
     say(ranks, "recipe: " + recipe.describe());
@@ -95,6 +96,10 @@ void train(const Options& options, const Ranks& ranks) {
     folder.export_model(optimizer, inputs);
 }
 
+void check_output() {
+    require(std::cout.flush().good(), "cannot write to standard output: check where it is redirected");
+}
+
 void eval(const Options& options, const Ranks& ranks) {
     const Inputs inputs(options, options.recipe.seq.value_or(0), ranks);
     const OpenDevice device(options, ranks);
@@ -103,6 +108,7 @@ void eval(const Options& options, const Ranks& ranks) {
     const int64_t rows = options.val_batches ? *options.val_batches * loaded.batch * ranks.size() : INT64_MAX;
     const Scores scores = evaluate(*loaded.model, inputs, rows, loaded.batch, ranks);
     if (ranks.rank() == 0) std::cout << scores_json(scores) << '\n';
+    check_output();
 }
 
 void sample(const Options& options, const Ranks& ranks) {
@@ -116,6 +122,7 @@ void sample(const Options& options, const Ranks& ranks) {
         prompter.converse(*loaded.model, seed, std::cin, std::cout);
     else
         prompter.sample(*loaded.model, seed, std::cout);
+    check_output();
 }
 
 void tokenize(const Options& options) {

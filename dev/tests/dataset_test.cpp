@@ -86,6 +86,20 @@ TEST_F(Data, TheFingerprintFollowsContentsAndNotNames) {
     EXPECT_NE(fingerprint("a.bin"), original);
 }
 
+TEST_F(Data, TheFingerprintCoversAllOfSixteenMillionTokensAndBothEndsOfMore) {
+    constexpr int64_t half = 1 << 23;
+    const auto fingerprint = [&](int64_t size, int64_t changed) {
+        Tokens tokens(size);
+        tokens[changed] = 1;
+        return Dataset({shard("a.bin", tokens)}, {.length = 8, .vocabulary = 2}).fingerprint();
+    };
+    EXPECT_NE(fingerprint(2 * half, half - 1), fingerprint(2 * half, half));
+    const std::string unseen = fingerprint(3 * half, half);
+    EXPECT_NE(fingerprint(3 * half, half - 1), unseen);
+    EXPECT_NE(fingerprint(3 * half, 2 * half), unseen);
+    EXPECT_NE(fingerprint(3 * half + 1, half), unseen);
+}
+
 TEST_F(Data, TheFingerprintOfChatsFollowsTheirOrder) {
     const std::string a = R"({"prompt": "a", "completion": "x"})",
                       b = R"({"prompt": "b", "completion": "x"})";
@@ -111,6 +125,12 @@ TEST_F(Data, HeldOutRowsAreNeverTrainedOn) {
     const Dataset held = *train.hold_out();
     EXPECT_EQ(everything(held).inputs, counting(5, 95));
     EXPECT_THAT(train.batch(train.shuffled_rows(0, 95, 95)).inputs, UnorderedElementsAreArray(counting(95)));
+}
+
+TEST_F(Data, AFewRowsAreAllTrainedOn) {
+    Dataset train({shard("a.bin", counting(10))}, {.length = 1, .vocabulary = 200});
+    EXPECT_FALSE(train.hold_out().has_value());
+    EXPECT_EQ(train.rows(), 9);
 }
 
 TEST_F(Data, TheDocumentMaskCutsBeforeEachEndOfText) {

@@ -1,6 +1,7 @@
 """Runs that are stopped, killed and resumed, and the folder that they live in."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 import pytest
 from conftest import ROOT, attempt, command_line, read_log, refusal, train_gpt, write_shard
 from small_runs import SEQ, checkpoint, column, files, small_run, tokens, weights, write_config
+from text_tools import write_lines, write_tokenizer
 
 # With a level rate, a step does not depend on how long the run is.
 ENDLESS = "-k constant -u 0 -x 1000000"
@@ -42,9 +44,12 @@ def timeless(out):
 
 
 def first_half(tmp_path, device="cpu", *more):
+    return cut_short(tmp_path, [*small_run(tmp_path, device), "-x 10 -n 5", *more])
+
+
+def cut_short(tmp_path, flags, **options):
     """Runs ten steps in `whole`, and leaves `run` as if it had died just before its last checkpoint."""
-    flags = [*small_run(tmp_path, device), "-x 10 -n 5", *more]
-    train_gpt(*flags, "--out", tmp_path / "whole")
+    train_gpt(*flags, "--out", tmp_path / "whole", **options)
     out = shutil.copytree(tmp_path / "whole", tmp_path / "run")
     shutil.rmtree(checkpoint(out, 10))
     shutil.rmtree(out / "model")
@@ -66,6 +71,46 @@ def test_resume_takes_what_is_not_given_from_the_checkpoint(tmp_path):
     _, out = first_half(tmp_path, "cpu", "-l 0.002 -k linear --seed 3")
     train_gpt(*small_run(tmp_path)[:4], "--device cpu -v 0 --resume --out", out)
     assert weights(out) == weights(tmp_path / "whole")
+
+
+def test_a_dated_chat_template_resumes_on_another_day(tmp_path):
+    template = (
+        "{{ strftime_now('%A %d %b %Y') }}{% for m in messages %}"
+        "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>' }}{% endfor %}"
+    )
+    tokenizer = write_tokenizer(tmp_path / "tokenizer", "qwen", chat_template=template)
+    chats = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}] for n in range(8)]
+    path = write_lines(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    flags = ["--device cpu --model tiny -t 64 -d 64 -x 10 -n 5 --tokenizer", tokenizer, "--train", path]
+    # These time zones are 26 hours apart.
+    today, tomorrow = (os.environ | {"TZ": zone} for zone in ("WEST+12", "EAST-14"))
+    resume, out = cut_short(tmp_path, flags, env=today)
+    train_gpt(*resume, env=tomorrow)
+    train_gpt(*flags, "--out", tmp_path / "later", env=tomorrow)
+    assert weights(out) == weights(tmp_path / "whole") != weights(tmp_path / "later")
+
+    (tokenizer / "chat_template.jinja").write_text("a" + template)
+    assert "other data" in refusal(*resume)
+
+
+def test_a_stopped_run_exports_its_model_and_still_goes_on(tmp_path):
+    flags, out = first_half(tmp_path)
+    for model in (out, f"{out}/model", f"{out}/model/", checkpoint(out, 5)):
+        assert "--resume, and --steps" in refusal("sample", "--model", model)
+    train_gpt(*flags, "-x 5")
+    assert f"its model is {out}/model" in refusal("sample", "--model", out)
+    assert weights(out) != weights(tmp_path / "whole")
+    train_gpt(*flags)
+    assert weights(out) == weights(tmp_path / "whole")
+
+
+def test_a_run_may_not_write_into_its_data_folder(tmp_path):
+    (tmp_path / "my docs").mkdir()
+    (tmp_path / "my docs/a.txt").write_text("Some text.")
+    flags = ["--device cpu --model tiny --optimizer adamw -x 1 --train", "my docs/", "--out"]
+    for out in ("my docs", "my docs/runs/first", tmp_path / "my docs/run"):
+        assert "lies in the data folder" in refusal(*flags, out, cwd=tmp_path)
+    train_gpt(*flags, "my docs 2", cwd=tmp_path)
 
 
 def test_one_command_line_starts_a_run_and_leaves_a_finished_one_as_it_is(tmp_path):

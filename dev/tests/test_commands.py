@@ -2,10 +2,11 @@
 
 import json
 import math
+import subprocess
 
 import numpy as np
 import pytest
-from conftest import evaluate, read_log, refusal, train_gpt, write_shard
+from conftest import command_line, evaluate, read_log, refusal, train_gpt, write_shard
 
 SENTENCE = "the quick brown fox jumps över the lazy dog. "
 
@@ -91,6 +92,14 @@ def test_hellaswag(model, tmp_path, device):
     flags = ["--train", model.parent / "text.txt", "--hellaswag", path, "--device cpu -t 8 -x 2 -v 1 --ranks 2"]
     train_gpt("--model", model, *flags, "--out", tmp_path / "run")
     assert [line["hellaswag"] for line in read_log(tmp_path / "run", "hellaswag")] == [0.75] * 3
+
+
+def test_a_result_that_cannot_be_written_is_an_error(model):
+    for command in (["sample", "--tokens 3"], ["eval", "-m 1 --val", model.parent / "text.txt"]):
+        with open("/dev/full", "w") as full:
+            line = command_line(*command, "--device cpu --model", model)
+            result = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+        assert result.returncode == 1 and "cannot write to standard output" in result.stderr
 
 
 def test_each_command_has_its_own_flags():

@@ -1,12 +1,11 @@
 """Fine-tuning from chats to an exported folder, with transformers as the judge."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from conftest import evaluate, read_log, train_gpt
-from text_tools import SMOLLM2, print_rows, published, write_lines, write_tokenizer
+from text_tools import SMOLLM2, published, write_lines, write_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 
@@ -53,17 +52,13 @@ def test_packed_chats_have_the_loss_of_each_alone(family, device, tmp_path):
     assert scores["loss"] == pytest.approx(loss, rel=1e-5 if device == "cpu" else 3e-3)
 
 
-def test_smollm2_learns_with_no_flags(tmp_path):
+def test_smollm2_learns_with_the_default_recipe(tmp_path):
     base, run = published(SMOLLM2, weights=True), tmp_path / "run"
-    numbers = range(100, 112)
-    chats = write_chats(tmp_path / "chats.jsonl", numbers)
-    train_gpt("--device cpu --model", base, "--train", chats, "--out", run, timeout=900)
+    unseen = range(108, 112)
+    chats, val = write_chats(tmp_path / "chats.jsonl", range(100, 108)), write_chats(tmp_path / "val.jsonl", unseen)
+    train_gpt("--device cpu --model", base, "--train", chats, "--val", val, "--out", run, timeout=900)
     validations = read_log(run, "val_loss")
     assert validations[0]["step"] == 0
     assert validations[-1]["val_loss"] < validations[0]["val_loss"] - 0.3
-
-    held_row = json.loads(print_rows(base, 256, chats).stdout.splitlines()[-1])
-    held_text = AutoTokenizer.from_pretrained(base).decode(held_row["inputs"])
-    held = [chat(number) for number in numbers if f"parcel {number}?" in held_text]
-    assert answer_loss(run / "model", held)[0] == pytest.approx(validations[-1]["val_loss"], rel=1e-4)
+    assert answer_loss(run / "model", map(chat, unseen))[0] == pytest.approx(validations[-1]["val_loss"], rel=1e-4)
     shutil.rmtree(run)  # two gigabytes

@@ -1,6 +1,8 @@
 #include "gpt/text/chat.h"
 
 #include <algorithm>
+#include <ctime>
+#include <iomanip>
 #include <nlohmann/json.hpp>
 #include <span>
 
@@ -81,7 +83,14 @@ void normalize(json& message) {
 
 }  // namespace
 
-ChatFormat::ChatFormat(const Tokenizer& tokenizer, const std::string& name) : tokenizer_(tokenizer) {
+std::string current_date() {
+    const std::time_t seconds = std::time(nullptr);
+    std::tm parts{};
+    return concat(std::put_time(localtime_r(&seconds, &parts), "%F %T"));
+}
+
+ChatFormat::ChatFormat(const Tokenizer& tokenizer, const std::string& name, std::string date)
+    : tokenizer_(tokenizer), date_(std::move(date)) {
     const TokenizerFiles& files = tokenizer.files();
     if (name.empty() && !files.chat_template.empty()) {
         adopt_own_template();
@@ -159,7 +168,7 @@ std::string ChatFormat::render(json variables, bool open_answer) const {
     for (const auto& [name, spelling] : tokenizer_.files().token_names) variables[name] = spelling;
     variables["add_generation_prompt"] = open_answer;
     variables["tools"] = variables["documents"] = nullptr;
-    return template_->render(variables);
+    return template_->render(variables, date_);
 }
 
 void ChatFormat::append_rendered(std::string_view text, Encoder& encoder, Tokens& out) const {

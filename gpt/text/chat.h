@@ -16,8 +16,10 @@ struct Message {
 struct Example {
     Tokens tokens;
     std::vector<bool> trained;  // for each token, whether it belongs to an answer
-    uint32_t checksum = 0;  // of the record as written, since a template may put today's date in the tokens
 };
+
+// The local time, as "2025-12-31 23:59:59".
+std::string current_date();
 
 class Template;
 
@@ -25,8 +27,8 @@ class ChatFormat {
 public:
     // `name` is the value of --chat-template: "chatml", "llama3", "plain", or empty for the tokenizer's own.
     // A template that we cannot reproduce is refused. A tokenizer with none gets the first of the three that
-    // its special tokens allow.
-    ChatFormat(const Tokenizer& tokenizer, const std::string& name);
+    // its special tokens allow. `date` is today's for a template that asks.
+    ChatFormat(const Tokenizer& tokenizer, const std::string& name, std::string date);
 
     // The conversation so far, and the opening of the assistant's next turn.
     Tokens prompt(const std::vector<Message>& messages) const;
@@ -50,7 +52,7 @@ private:
     void append_rendered(std::string_view text, Encoder& encoder, Tokens& out) const;
 
     Tokenizer tokenizer_;
-    std::string source_, description_;
+    std::string date_, source_, description_;
     std::shared_ptr<const Template> template_;
     std::string opening_, closing_;  // what stands before and after an answer
 };

@@ -30,7 +30,7 @@ Texts read_texts(const std::vector<fs::path>& files, const DataOptions& options)
         fail(file, " has a token with id ", largest, ", outside the model's vocabulary of ",
              options.vocabulary, ": use this model's own tokenizer");
     };
-    DocumentReader reader{*options.tokenizer, options.text_field, options.chat_template};
+    DocumentReader reader{*options.tokenizer, options.text_field, options.chat_template, options.date};
     texts.counts = reader.read(files, [&](Tokenized& part) {
         if (texts.ids.empty()) texts.first_text_file = part.file;
         if (texts.examples.empty()) texts.first_chat_file = part.file;
@@ -41,7 +41,8 @@ Texts read_texts(const std::vector<fs::path>& files, const DataOptions& options)
             texts.examples.push_back(std::move(example));
         }
     });
-    require(!texts.ids.empty() || !texts.examples.empty(), files[0].string(),
+    require(!texts.ids.empty() || !texts.examples.empty(),
+            files[0] == "-" ? "standard input" : files[0].string(),
             " holds no text: check the file, or leave it out");
     texts.chat_format = reader.chat_format;
     return texts;
@@ -108,12 +109,11 @@ std::string Dataset::fingerprint() const {
 
 std::string Dataset::summary() const { return source_->summary; }
 
-// The last twentieth, up to about a million tokens. Two rows where possible, as a text's last may be nearly
-// empty.
+// The last twentieth, up to about a million tokens. At least two rows, as a text's last may be nearly empty.
 std::optional<Dataset> Dataset::hold_out() {
-    if (rows_ < 2) return std::nullopt;
+    if (rows_ < 10) return std::nullopt;
     Dataset held = *this;
-    held.rows_ = std::max<int64_t>(rows_ < 10 ? 1 : 2, std::min(rows_ / 20, (1 << 20) / length_));
+    held.rows_ = std::max<int64_t>(2, std::min(rows_ / 20, (1 << 20) / length_));
     rows_ -= held.rows_;
     held.first_row_ = first_row_ + rows_;
     return held;

@@ -17,11 +17,12 @@ struct DataOptions {
     std::optional<Tokenizer> tokenizer;  // token shards need none
     // Ends the error for text without a tokenizer, for example with why the model's own was refused.
     std::string no_tokenizer_reason = "pass --tokenizer with a tokenizer.json, or `bytes`";
-    std::string text_field = "text";  // --text-field: where JSON Lines keep their text
-    std::string chat_template;        // --chat-template: see ChatFormat
-    bool document_mask = false;       // --document-mask: keep documents apart, as chats always are
-    int32_t end_of_text = -1;         // the model's, for the document mask on shards without a tokenizer
-    int64_t longest_chat_row = 0;     // if set, chats choose their own row length, up to this
+    std::string text_field = "text";    // --text-field: where JSON Lines keep their text
+    std::string chat_template;          // --chat-template: see ChatFormat
+    bool document_mask = false;         // --document-mask: keep documents apart, as chats always are
+    int32_t end_of_text = -1;           // the model's, for the document mask on shards without a tokenizer
+    int64_t longest_chat_row = 0;       // if set, chats choose their own row length, up to this
+    std::string date = current_date();  // for a chat template that writes it
 };
 
 // Stands for a row with no targets, which fills up a last batch.
@@ -49,7 +50,7 @@ public:
     // One line: what was read, how many rows it makes, and anything that was cut or skipped.
     std::string summary() const;
 
-    // Gives up a small part for validation. Returns nothing if there is only one row.
+    // Gives up a small part for validation. Returns nothing if there are too few rows to spare any.
     std::optional<Dataset> hold_out();
 
     // Rows `first` to `first + count` of the endless training order: every row once an epoch, shuffled anew

@@ -1,7 +1,6 @@
 #include "gpt/text/documents.h"
 
 #include <omp.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <atomic>
@@ -94,9 +93,6 @@ private:
         if (reader_.text_field == "text" && (has("messages") || (has("prompt") && has("completion")))) {
             result.examples.push_back(has("messages") ? chat_format_().example(record, encoder_)
                                                       : completion(record));
-            const std::string spelling = record.dump();
-            result.examples.back().checksum =
-                crc32_z(0, reinterpret_cast<const Bytef*>(spelling.data()), spelling.size());
             return;
         }
         const auto text = record.find(reader_.text_field);
@@ -158,7 +154,7 @@ DocumentCounts DocumentReader::read(const std::vector<fs::path>& files,
 
     const auto shared_format = [&]() -> const ChatFormat& {
         const std::scoped_lock lock(format_mutex);
-        return chat_format ? *chat_format : chat_format.emplace(tokenizer, chat_template);
+        return chat_format ? *chat_format : chat_format.emplace(tokenizer, chat_template, date);
     };
     const auto work = [&] {
         std::optional<ChunkTokenizer> worker;
@@ -188,10 +184,10 @@ DocumentCounts DocumentReader::read(const std::vector<fs::path>& files,
             turn.notify_all();
         }
     };
-    std::vector<std::jthread> helpers(omp_get_max_threads() - 1);
-    for (std::jthread& helper : helpers) helper = std::jthread(work);
+    std::vector<std::jthread> threads(omp_get_max_threads() - 1);
+    for (std::jthread& thread : threads) thread = std::jthread(work);
     work();
-    helpers.clear();
+    threads.clear();
     if (first_error) std::rethrow_exception(first_error);
     return total;
 }

@@ -28,6 +28,7 @@ struct DocumentReader {
     Tokenizer tokenizer;
     std::string text_field;
     std::string chat_template;
+    std::string date = current_date();
     std::optional<ChatFormat> chat_format = {};  // set by the first conversation
 
     // Calls `consume` for one chunk at a time, in the order of the input. Of several errors, the first in

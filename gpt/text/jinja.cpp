@@ -317,6 +317,7 @@ private:
         return [=](Scope& scope) {
             std::vector<Value> values;
             for (const Expression& argument : arguments) values.push_back(argument(scope));
+            if (function == "strftime_now") values.push_back(scope[function]);
             return call(function, values);
         };
     }
@@ -368,9 +369,8 @@ Template::Template(std::string_view source) {
     }
 }
 
-std::string Template::render(const json& variables) const {
-    Scope scope{nullptr,
-                {{"strftime_now", make_value("a function")}}};  // templates ask whether it is defined
+std::string Template::render(const json& variables, const std::string& date) const {
+    Scope scope{nullptr, {{"strftime_now", make_value(date)}}};  // templates also ask whether it is defined
     for (const auto& item : variables.items()) scope[item.key()] = Value(Value(), &item.value());
     std::string out;
     try {

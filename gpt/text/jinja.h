@@ -13,7 +13,8 @@ class Template {
 public:
     explicit Template(std::string_view source);
 
-    std::string render(const nlohmann::json& variables) const;
+    // `date` is the moment that strftime_now reports, as "2025-12-31 23:59:59".
+    std::string render(const nlohmann::json& variables, const std::string& date) const;
 
 private:
     std::function<void(TemplateScope&, std::string&)> body_;

@@ -53,10 +53,10 @@ Value range(int64_t start, int64_t stop, int64_t step) {
     return make_value(std::move(numbers));
 }
 
-Value now(const std::string& format) {
-    const std::time_t seconds = std::time(nullptr);
+Value format_date(const std::string& format, const std::string& date) {
     std::tm parts{};
-    return make_value(concat(std::put_time(localtime_r(&seconds, &parts), format.c_str())));
+    require(strptime(date.c_str(), "%F %T", &parts) != nullptr, "the date ", date, " is malformed");
+    return make_value(concat(std::put_time(&parts, format.c_str())));
 }
 
 bool contains(const Value& whole, const Value& part) {
@@ -166,7 +166,7 @@ Value call(const std::string& name, const std::vector<Value>& arguments) {
     if (is("range", 1)) return range(0, defined(first), 1);
     if (is("range", 2)) return range(defined(first), defined(second), 1);
     if (is("range", 3)) return range(defined(first), defined(second), defined(arguments[2]));
-    if (is("strftime_now", 1)) return now(string_of(first));
+    if (is("strftime_now", 2)) return format_date(string_of(first), string_of(second));
     if (is("raise_exception", 1)) fail("it says: ", text_of(first));
     fail("it uses `", name, "`");
 }

@@ -181,7 +181,8 @@ PackedRows::PackedRows(std::vector<Example> examples, int64_t length) {
         const auto [room, index] = *best;
         rows_by_room.erase(best);
         rows_by_room.emplace(room - width, index);
-        add_to_checksum(bytes_of(std::array<int64_t, 3>{width, trained, example.checksum}));
+        add_to_checksum(bytes_of(example.tokens));
+        add_to_checksum(std::string(example.trained.begin(), example.trained.end()));
         packed[index].examples.push_back(std::move(example));
         packed[index].targets += trained;
         tokens += width;

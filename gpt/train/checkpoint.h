@@ -18,6 +18,7 @@ struct RunIdentity {
     Config config;
     Recipe recipe;
     std::string data;  // the fingerprint of the rows trained on
+    std::string date;  // of the run's start, which a chat template may have written into those rows
 };
 
 struct Checkpoint {

@@ -18,15 +18,17 @@ OpenDevice::OpenDevice(const Options& options, const Ranks& ranks) {
                       ranks.size() > 1 ? concat(", ", ranks.size(), " ranks") : ""));
 }
 
-Inputs::Inputs(const Options& options, int64_t seq, const Ranks& ranks)
+Inputs::Inputs(const Options& options, int64_t seq, const Ranks& ranks, const std::string& date)
     : model(open_model(options.model, seq)),
-      seq(seq ? seq : std::min<int64_t>(model.config.context, model.pretrained() ? 2048 : 1024)) {
+      seq(seq ? seq : std::min<int64_t>(model.config.context, model.pretrained() ? 2048 : 1024)),
+      date(ranks.exchange(date.empty() ? current_date() : date)[0]) {
     require(model.pretrained() || options.command == Command::train, "'", options.model,
             "' has no weights: pass --model with a trained model's folder, such as run/model");
     open_tokenizer(options);
     say(ranks, concat("model: ", options.model, ", ", ParameterTable(model.config).count(), " parameters, ",
                       model.pretrained() ? "from its weights" : "from scratch"));
-    for (const std::string& note : model.notes) say(ranks, "note: " + note);
+    for (const std::string& note : model.notes)
+        if (options.command != Command::sample) say(ranks, "note: " + note);
     open_data(options, seq != 0, ranks);
 }
 
@@ -70,12 +72,17 @@ void Inputs::open_data(const Options& options, bool seq_given, const Ranks& rank
                      options.chat_template,
                      options.document_mask,
                      config.end_tokens.empty() ? -1 : config.end_tokens[0],
-                     seq_given ? 0 : std::min<int64_t>(config.context, 8192)};
+                     seq_given ? 0 : std::min<int64_t>(config.context, 8192),
+                     date};
+    const auto is_pipe = [](const std::string& source) {
+        std::error_code not_a_path;
+        return source == "-" || fs::is_fifo(source, not_a_path);
+    };
     const auto open = [&](const std::vector<std::string>& sources,
                           const char* use) -> std::optional<Dataset> {
         if (sources.empty()) return std::nullopt;
-        require(ranks.size() == 1 || !std::ranges::count(sources, "-"),
-                "several ranks cannot share standard input: save the data to a file");
+        require(ranks.size() == 1 || std::ranges::none_of(sources, is_pipe),
+                "several ranks cannot share standard input or a pipe: save the data to a file");
         Dataset dataset(sources, data);
         seq = data.length = dataset.length();
         data.longest_chat_row = 0;  // validation takes the rows of training
@@ -89,7 +96,8 @@ void Inputs::open_data(const Options& options, bool seq_given, const Ranks& rank
     val = open(options.val, "val");
     if (train && !val && options.val_every != 0) {
         val = train->hold_out();
-        if (val) say(ranks, concat("val: no --val, so ", val->rows(), " of those rows are held out"));
+        say(ranks, val ? concat("val: no --val, so ", val->rows(), " of those rows are held out")
+                       : "val: no --val, and too few rows to hold any out");
     }
     if (!options.hellaswag.empty()) hellaswag.emplace(options.hellaswag, config.vocab, tokenizer);
 }

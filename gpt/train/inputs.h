@@ -22,12 +22,13 @@ struct Inputs {
     std::optional<Tokenizer> tokenizer;
     std::string no_tokenizer_reason;
     int64_t seq = 0;
+    std::string date;  // that chat templates see: the same on every rank, and after a resume
 
     std::optional<Dataset> train, val;
     std::optional<HellaSwag> hellaswag;
 
-    // `seq` is zero for the default.
-    Inputs(const Options& options, int64_t seq, const Ranks& ranks);
+    // `seq` is zero for the default, and `date` is empty for today's.
+    Inputs(const Options& options, int64_t seq, const Ranks& ranks, const std::string& date = "");
 
     const Tokenizer& required_tokenizer() const;
     int64_t hellaswag_length() const;

@@ -31,7 +31,7 @@ Prompter::Prompter(const Inputs& inputs, const Options& options)
     require(!std::ranges::count(flags_.stop, ""), "--stop cannot be empty");
     stop_tokens_.push_back(tokenizer_.end_of_text());
     if (!flags_.chat) return;
-    chat_.emplace(tokenizer_, options.chat_template);
+    chat_.emplace(tokenizer_, options.chat_template, inputs.date);
     stop_tokens_.push_back(chat_->end_of_turn());
     if (flags_.system) opening_.push_back({"system", *flags_.system});
 }
