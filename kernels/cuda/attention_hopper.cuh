@@ -25,11 +25,14 @@ private:
                          streamed_bytes = StepTokens * HeadSize * 2;
     static constexpr int statistics_bytes = StepTokens * sizeof(float);
 
+    // A warp releases what only its products read. Where each thread reads too, each releases.
+    static constexpr bool reads_statistics = Pass::keys_resident;
+
     // The next block's resident tiles load while this one's are in use.
     static constexpr int slots = 2;
     static constexpr int stages =
         (hopper_shared_bytes - 256 - slots * Pass::resident_tiles * resident_bytes) /
-        (2 * streamed_bytes + 2 * statistics_bytes * Pass::keys_resident);
+        (2 * streamed_bytes + 2 * statistics_bytes * reads_statistics);
     static_assert(stages >= 2);
 
     struct Work {
@@ -41,7 +44,7 @@ public:
     struct Shared {
         unsigned char resident[slots][Pass::resident_tiles][resident_bytes];
         unsigned char streamed[stages][2][streamed_bytes];
-        float statistics[Pass::keys_resident ? stages : 1][2][StepTokens];
+        float statistics[reads_statistics ? stages : 1][2][StepTokens];
         Ring<slots> resident_ring;
         Ring<stages> streamed_ring;
         Work work[slots];
@@ -52,7 +55,7 @@ public:
         Shared& shared = shared_memory<Shared>();
         if (threadIdx.x == 0) {
             shared.resident_ring.init(Warpgroups * warpgroup_threads);
-            shared.streamed_ring.init(4 * Warpgroups);
+            shared.streamed_ring.init(Warpgroups * (reads_statistics ? warpgroup_threads : 4));
             fence_barrier_init();
         }
         __syncthreads();
@@ -76,14 +79,15 @@ public:
                 shared_.streamed_ring.await_data(stage_);
                 if (first >= own_tokens_.begin && first < own_tokens_.end) {
                     const auto& tiles = shared_.streamed[stage_.slot];
-                    const auto& statistics = shared_.statistics[Pass::keys_resident ? stage_.slot : 0];
+                    const auto& statistics = shared_.statistics[reads_statistics ? stage_.slot : 0];
                     body(Step{first,
                               {shared_address(tiles[0]), shared_address(tiles[1])},
                               statistics[0],
                               statistics[1]});
                 }
                 __syncwarp();
-                if (lane_index() == 0) shared_.streamed_ring.drained[stage_.slot].arrive();
+                if (reads_statistics || lane_index() == 0)
+                    shared_.streamed_ring.drained[stage_.slot].arrive();
                 stage_.step();
             }
         }
@@ -185,10 +189,10 @@ private:
     __device__ static void load_step(Shared& shared, const Problem& p, const Maps& maps, Place from,
                                      int stage) {
         Barrier& filled = shared.streamed_ring.filled[stage];
-        filled.arrive_expecting(2 * streamed_bytes + 2 * statistics_bytes * Pass::keys_resident);
+        filled.arrive_expecting(2 * streamed_bytes + 2 * statistics_bytes * reads_statistics);
         for (int tile = 0; tile < 2; ++tile) {
             load_tile<StepTokens>(shared.streamed[stage][tile], maps.streamed[tile], from, filled);
-            if constexpr (Pass::keys_resident) {
+            if constexpr (reads_statistics) {
                 load_bytes(shared_address(shared.statistics[stage][tile]),
                            (tile ? p.deltas : p.log_sums) + p.statistics_at(from), statistics_bytes, filled);
             }
