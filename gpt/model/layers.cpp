@@ -103,6 +103,7 @@ int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden) {
     return device.is_gpu ? rows_within(96, hidden) : cpu_tile;
 }
 
-int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab) {
-    return device.is_gpu ? std::min<int64_t>(2048, rows_within(400, padded_vocab)) : cpu_tile / 2;
+int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes) {
+    const int64_t most = spare_bytes >= 384 << 20 ? 4096 : 2048;
+    return device.is_gpu ? std::min(most, rows_within(400, padded_vocab)) : cpu_tile / 2;
 }

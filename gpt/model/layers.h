@@ -82,4 +82,7 @@ void head_loss(Device device, const Head& head);
 
 // Tiles that cost no speed.
 int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden);
-int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab);
+
+// `spare_bytes` is memory that the pass needs later anyway. If a larger tile fits it, that is a little
+// faster.
+int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes = 0);

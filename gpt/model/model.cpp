@@ -16,7 +16,6 @@ Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weight
       context_(config.rotary() ? context : std::min(context, config.context)),
       tiling_(tiling) {
     if (!tiling.mlp_tile) tiling_.mlp_tile = default_mlp_tile(backend.info(), config.hidden);
-    if (!tiling.head_tile) tiling_.head_tile = default_head_tile(backend.info(), config.padded_vocab());
     for (const Stage& stage : table_.stages)
         weights_.push_back(
             table_.modules(int(weights_.size()), weights.col_range(stage.begin, stage.size())));
@@ -61,7 +60,9 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     const Tensor dx = device_.take(stream.back(), config_.width);
     {
         const Arena::Scope head_scope(device_.arena);
-        Head head = this->head(stream.back(), inputs);
+        const int64_t attention_scratch =
+            dx.rows * (config_.query_width() + config_.qkv_width()) * size_of(type_);
+        Head head = this->head(stream.back(), inputs, attention_scratch);
         head.scale = scale;
         head.dx = dx;
         head.dweight = config_.tied ? gradients[bottom].tokens.weight : gradients[top].head.weight;
@@ -148,10 +149,12 @@ Tensor Model::head_weight() const {
                         : weights_[ParameterTable::head_stage()].head.weight;
 }
 
-Head Model::head(Tensor x, const Inputs& inputs) {
+Head Model::head(Tensor x, const Inputs& inputs, int64_t spare_bytes) {
+    const int64_t tile = tiling_.head_tile
+                             ? tiling_.head_tile
+                             : default_head_tile(device_.backend.info(), config_.padded_vocab(), spare_bytes);
     const Tensor losses = device_.arena.take(Type::f32, 1, x.rows).col_range(0, inputs.targets.cols);
-    return {final_norm(x),  head_weight(), config_.vocab,    inputs.counted_rows,
-            inputs.targets, losses,        tiling_.head_tile};
+    return {final_norm(x), head_weight(), config_.vocab, inputs.counted_rows, inputs.targets, losses, tile};
 }
 
 void Model::add_losses(Tensor losses, Tensor loss_sum) const {

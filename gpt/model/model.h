@@ -66,7 +66,7 @@ private:
     Block block(int64_t layer, const Sequences& sequences) const;
     Tensor final_norm(Tensor x);
     Tensor head_weight() const;
-    Head head(Tensor x, const Inputs& inputs);
+    Head head(Tensor x, const Inputs& inputs, int64_t spare_bytes = 0);
     void add_losses(Tensor losses, Tensor loss_sum) const;
 
     Device device_;
