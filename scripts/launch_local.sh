@@ -5,8 +5,10 @@ set -euo pipefail
 count_gpus() {
     if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
         tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | wc -l
-    else
+    elif command -v nvidia-smi >/dev/null; then
         nvidia-smi --list-gpus | wc -l
+    else
+        echo 1 # train_gpt falls back to the CPU, and says so
     fi
 }
 ranks=${RANKS:-$(count_gpus)}
