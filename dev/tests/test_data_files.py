@@ -73,12 +73,13 @@ def test_a_run_with_no_place_to_cut_loses_nothing(tmp_path):
 def test_a_huge_line_streams_in_bounded_memory(tmp_path):
     line = command_line("tokenize", "--tokenizer bytes --out", tmp_path, "-")
     with subprocess.Popen(line, stdin=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "2"}) as process:
+        peaks_kib = []
         for _ in range(100):
             process.stdin.write(b"one word. " * 150_000)
-        with open(f"/proc/{process.pid}/status") as status:
-            peak_kib = next(int(row.split()[1]) for row in status if row.startswith("VmHWM"))
+            with open(f"/proc/{process.pid}/status") as status:
+                peaks_kib += [int(row.split()[1]) for row in status if row.startswith("VmHWM")]
     assert process.returncode == 0
-    assert peak_kib < 100_000
+    assert peaks_kib[-1] - peaks_kib[0] < 80_000  # the first holds the libraries, which in a CUDA build are large
     shards = sorted(tmp_path.iterdir())
     assert [path.stat().st_size for path in shards] == [1024 + 200_000_000, 1024 + 100_000_002]
     for path in shards:
