@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "dev/forwarding_backend.h"
 
 // What an op is, and the least that it must compute or move.
 struct Cost {
@@ -48,11 +48,11 @@ Cost cost(const Other&) {
     return {"other"};
 }
 
-class Profiler : public Backend {
+class Profiler : public ForwardingBackend {
 public:
-    explicit Profiler(Backend& timed) : timed_(timed) {}
+    using ForwardingBackend::ForwardingBackend;
 
-    void start() { last_ = timed_.record(); }
+    void start() { last_ = record(Stream::compute); }
 
     // Times are for one of `repeats` equal runs since `start`.
     void print(int repeats) {
@@ -67,7 +67,7 @@ public:
             line.sum = {timing.cost.name, line.sum.flops + timing.cost.flops,
                         line.sum.bytes + timing.cost.bytes};
             line.calls += 1;
-            line.seconds += timed_.seconds_between(timing.begin, timing.end);
+            line.seconds += seconds_between(timing.begin, timing.end);
         }
         std::multimap<double, Line, std::greater<>> by_time;
         for (const auto& [name, line] : by_name) by_time.emplace(line.seconds, line);
@@ -82,21 +82,11 @@ public:
     }
 
     void run(const Op& op, Stream stream) override {
-        timed_.run(op, stream);
+        ForwardingBackend::run(op, stream);
         if (!last_) return;
-        const Event end = timed_.record(stream);
+        const Event end = record(stream);
         timings_.push_back({std::visit([](const auto& kind) { return cost(kind); }, op), last_, end});
         last_ = end;
-    }
-
-    DeviceInfo info() const override { return timed_.info(); }
-    Allocation allocate(int64_t bytes, Memory where) override { return timed_.allocate(bytes, where); }
-    void copy(Tensor to, Tensor from, Stream stream) override { timed_.copy(to, from, stream); }
-    Event record(Stream stream) override { return timed_.record(stream); }
-    void wait(Stream stream, const Event& event) override { timed_.wait(stream, event); }
-    void finish(const Event& event) override { timed_.finish(event); }
-    double seconds_between(const Event& earlier, const Event& later) override {
-        return timed_.seconds_between(earlier, later);
     }
 
 private:
@@ -104,7 +94,6 @@ private:
         Cost cost;
         Event begin, end;
     };
-    Backend& timed_;
     Event last_;
     std::vector<Timing> timings_;
 };

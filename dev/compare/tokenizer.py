@@ -2,8 +2,8 @@
 
 Our time is the whole command: loading the tokenizer, reading JSON Lines, and writing shards to disk. The peers get
 their tokenizer and the documents in memory, and their best of threads and forked processes counts. All three must
-give the same number of tokens. Prints one JSON line for each input, and for the installed Python sources if none
-is given.
+give the same number of tokens, and each time is the median of three. Prints one JSON line for each input, and for
+the installed Python sources if none is given.
 """
 
 import argparse
@@ -89,9 +89,12 @@ def compare(tokenizer_file: str, documents: list[str], folder: Path) -> dict[str
     megabytes = sum(len(text.encode()) for text in documents) / 1e6
     speeds, cpu_speeds, counts = {}, {}, {}
     for name, run in runs.items():
-        before = clocks()
-        counts[name] = run()
-        speeds[name], cpu_speeds[name] = (round(megabytes / (b - a), 1) for a, b in zip(before, clocks(), strict=True))
+        laps = []
+        for _ in range(3):
+            before = clocks()
+            counts[name] = run()
+            laps.append([end - start for start, end in zip(before, clocks(), strict=True)])
+        speeds[name], cpu_speeds[name] = (round(megabytes / seconds, 1) for seconds in sorted(laps)[1])
     assert len(set(counts.values())) == 1, f"the token counts differ: {counts}"
 
     def ratio(by_name: dict[str, float]) -> float:
