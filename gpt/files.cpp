@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <strings.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -98,6 +99,17 @@ void AtomicFile::commit() {
     check(fsync(descriptor_) == 0, "write", path_);
     check(rename(temporary_.c_str(), path_.c_str()) == 0, "create", path_);
     sync_folder(fs::absolute(path_).parent_path());
+}
+
+FolderLock::FolderLock(const fs::path& folder, const std::string& error_if_taken)
+    : descriptor_(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+    if (descriptor_ < 0 || flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+    close(descriptor_);
+    fail(error_if_taken);
+}
+
+FolderLock::~FolderLock() {
+    if (descriptor_ >= 0) close(descriptor_);
 }
 
 std::string read_file(const fs::path& path) { return std::string(MappedFile(path).bytes()); }

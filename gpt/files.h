@@ -42,6 +42,19 @@ private:
     int64_t size_ = 0;
 };
 
+// Keeps other processes of ours out of a folder. Some network file systems have no locks, and there it does
+// nothing.
+class FolderLock {
+public:
+    FolderLock(const fs::path& folder, const std::string& error_if_taken);
+    FolderLock(const FolderLock&) = delete;
+    FolderLock& operator=(const FolderLock&) = delete;
+    ~FolderLock();
+
+private:
+    int descriptor_;
+};
+
 std::string read_file(const fs::path& path);
 void write_file(const fs::path& path, std::string_view bytes);  // as an AtomicFile
 

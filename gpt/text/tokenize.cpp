@@ -1,8 +1,5 @@
 #include "gpt/text/tokenize.h"
 
-#include <dirent.h>
-#include <sys/file.h>
-
 #include <iomanip>
 
 #include "gpt/text/documents.h"
@@ -11,18 +8,6 @@
 #include "kernels/error.h"
 
 namespace {
-
-// Keeps other processes of ours out of a folder, where the file system can.
-class FolderLock {
-public:
-    explicit FolderLock(const fs::path& folder) : folder_(opendir(folder.c_str()), closedir) {
-        require(!folder_ || flock(dirfd(folder_.get()), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
-                "another process is writing to ", folder.string(), ": choose another --out");
-    }
-
-private:
-    std::unique_ptr<DIR, int (*)(DIR*)> folder_;
-};
 
 // Writes shards in a hidden folder, and moves them out only when all are whole: a glob never finds part of a
 // corpus.
@@ -102,7 +87,8 @@ std::string write_shards(const std::vector<std::string>& sources, const Tokenize
     fs::create_directories(options.out, error);
     require(!error, "cannot create the folder ", options.out.string(), " (", error.message(),
             "): choose another --out");
-    const FolderLock lock(options.out);
+    const FolderLock lock(options.out, concat("another process is writing to ", options.out.string(),
+                                              ": choose another --out"));
     for (const fs::path& file : fs::directory_iterator(options.out)) {
         require(file.extension() != ".bin", options.out.string(), " already holds shards, such as ",
                 file.filename().string(), ": remove them, or choose another --out");

@@ -1,9 +1,5 @@
 #include "gpt/train/run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <charconv>
 #include <iomanip>
 #include <map>
@@ -96,17 +92,10 @@ RunFolder::RunFolder(const Options& options, const Ranks& ranks)
                 ": put it on a file system that all the machines share");
 }
 
-RunFolder::~RunFolder() {
-    if (saving_.valid()) saving_.wait();
-    if (lock_ >= 0) close(lock_);
-}
-
-// Some network file systems have no locks, and runs on those go ahead without one.
 void RunFolder::lock() {
-    if (ranks_.rank() || lock_ >= 0) return;
-    lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    require(flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another train_gpt is running in ",
-            options_.out, ": stop it, or choose another --out");
+    if (ranks_.rank() || lock_) return;
+    lock_.emplace(path_, concat("another train_gpt is running in ", options_.out,
+                                ": stop it, or choose another --out"));
 }
 
 void RunFolder::claim() {

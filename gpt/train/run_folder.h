@@ -12,7 +12,6 @@ public:
     // Fails if using the folder could overwrite anything. Writes nothing.
     RunFolder(const Options& options, const Ranks& ranks);
     RunFolder(const RunFolder&) = delete;
-    ~RunFolder();
 
     // What --resume continues from, if anything.
     const std::optional<Checkpoint>& resumed() const { return resumed_; }
@@ -36,8 +35,9 @@ private:
     const Options& options_;
     const Ranks& ranks_;
     fs::path path_;
-    int lock_ = -1;
+    std::optional<FolderLock> lock_;
     std::optional<Checkpoint> resumed_;
     std::array<std::unique_ptr<float[]>, state_names.size()> copies_;
-    std::future<void> saving_;
+    std::future<void>
+        saving_;  // last, so that its destructor waits for the write while the rest still stands
 };
