@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <cerrno>
 #include <nlohmann/json.hpp>
@@ -136,6 +137,13 @@ void refuse_failed_download(const fs::path& path, std::string_view start) {
             " is a Git LFS pointer, not the file itself: run `git lfs pull`, or download the file");
     require(!begins("<!doctype html") && !begins("<html"), path.string(),
             " is an HTML page, not the file itself: download it again from its direct link");
+}
+
+// zlib would take an empty view's null pointer as a request to start over.
+uint32_t crc_of(std::string_view bytes, uint32_t so_far) {
+    return bytes.empty()
+               ? so_far
+               : uint32_t(crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
 nlohmann::json parse_json(std::string_view text, std::string_view origin) {

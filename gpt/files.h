@@ -69,6 +69,9 @@ void refuse_failed_download(const fs::path& path, std::string_view start);
 nlohmann::json parse_json(std::string_view text, std::string_view origin);
 nlohmann::json read_json(const fs::path& path);
 
+// CRC-32, continued from that of the bytes before these.
+uint32_t crc_of(std::string_view bytes, uint32_t so_far = 0);
+
 // The bytes of a vector, array or span.
 template <class Range>
 std::string_view bytes_of(const Range& values) {

@@ -1,7 +1,5 @@
 #include "gpt/text/rows.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -61,10 +59,7 @@ void RowView::mark_document(int64_t begin, int64_t end) const {
     }
 }
 
-void RowSource::add_to_checksum(std::string_view bytes) {
-    if (!bytes.empty())
-        checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
+void RowSource::add_to_checksum(std::string_view bytes) { checksum = crc_of(bytes, checksum); }
 
 StreamRows::StreamRows(const std::vector<fs::path>& shards, std::string text, Layout layout)
     : layout_(std::move(layout)), text_(std::move(text)) {

@@ -1,7 +1,5 @@
 #include "gpt/train/checkpoint.h"
 
-#include <zlib.h>
-
 #include <future>
 #include <iomanip>
 #include <nlohmann/json.hpp>
@@ -19,13 +17,9 @@ namespace {
 
 constexpr int format_version = 1;
 
-uint32_t checksum(std::string_view bytes, uint32_t so_far = 0) {
-    return uint32_t(crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
-}
-
 // checkpoint.json opens with the checksum of all that follows, in a field of fixed width.
 std::string seal(std::string_view rest) {
-    return concat(R"({"crc32": ")", std::hex, std::setfill('0'), std::setw(8), checksum(rest), "\",");
+    return concat(R"({"crc32": ")", std::hex, std::setfill('0'), std::setw(8), crc_of(rest), "\",");
 }
 
 fs::path state_file(const fs::path& folder, size_t kind) {
@@ -44,7 +38,7 @@ std::vector<int64_t> stored_shape(const Parameter& parameter) {
 FlatValues map_state(const fs::path& path, uint32_t expected, const ParameterTable& table) {
     if (!fs::exists(path)) fail_damaged(path, "it is missing");
     const auto file = std::make_shared<const MappedFile>(path);
-    if (checksum(file->bytes()) != expected) fail_damaged(path, "its checksum is wrong");
+    if (crc_of(file->bytes()) != expected) fail_damaged(path, "its checksum is wrong");
     const std::map<std::string, StoredTensor> tensors = parse_safetensors(file->bytes(), path.string());
     for (const Parameter& parameter : table.parameters) {
         const auto found = tensors.find(parameter.name);
@@ -62,7 +56,7 @@ uint32_t write_state(const fs::path& path, const ParameterTable& table, std::spa
     AtomicFile file(path);
     uint32_t sum = 0;
     const auto write = [&](std::string_view bytes) {
-        sum = checksum(bytes, sum);
+        sum = crc_of(bytes, sum);
         file.write(bytes);
     };
     std::vector<NamedShape> shapes;
