@@ -3,14 +3,16 @@
 // Weights and activations are in the run's compute type (BF16, or FP32 on the CPU) unless a type is named.
 // Parameter gradients are FP32, and ops add to them. Arithmetic is FP32, and the same op on the same inputs
 // gives the same bits. On the GPU, the rows of weights and activations start on 16-byte boundaries.
+//
+// An FP8 run keeps the compute type for all but the matmuls' operands. Fields that may be FP8 say so. Such a
+// matrix has a multiple of 16 columns and any number of rows, and its twin a stride that 16 divides.
 #pragma once
 
 #include <variant>
 
 #include "kernels/tensor.h"
 
-// A matrix as a matmul reads it. What an 8-bit operand needs beyond its values, a scale and a copy in the
-// other layout, belongs here, where it leaves the call sites as they are.
+// A matrix as a matmul reads it.
 struct Operand {
     Tensor values;
     bool transposed = false;
@@ -37,6 +39,7 @@ struct Accumulate {
 };
 
 // out = activation(product + bias). If gated, the product is [gates | gated values] and out is [m, n / 2].
+// With FP8 operands, out and slopes are E4M3.
 struct Activate {
     Activation activation;
     Tensor bias;    // optional, [1, n]
@@ -44,14 +47,21 @@ struct Activate {
 };
 
 // out = product * slopes: the way back through Activate. If that was gated, slopes and out are [m, 2 n], and
-// the product multiplies both halves.
+// the product multiplies both halves. With FP8 operands, slopes are E4M3 and out is E5M2.
 struct TimesSlopes {
-    Tensor slopes;  // may be `out`
+    Tensor slopes;  // may share out's memory
 };
 
 }  // namespace epilogue
 
 // out = epilogue(a b), with a [m, k] and b [k, n]. Weights are stored [outputs, inputs].
+//
+// Both operands may be FP8, in one of three ways. Only the first may keep its sums in the tensor cores' own
+// precision, which is less than FP32.
+//   forward            a E4M3,               b transposed(E4M3)    Store, Activate
+//   input's gradient   a E5M2,               b E4M3 with a twin    Store, TimesSlopes
+//   weight's gradient  a transposed(E5M2),   b E4M3                Accumulate
+// In the last, one operand has a twin, and it is b wherever there is a bias.
 struct Matmul {
     Operand a, b;
     Tensor out;
@@ -62,6 +72,10 @@ struct Matmul {
 //
 // The gradient of `scale` * sum(losses) by the logits is row_scales[r] * dlogits[r]. Leaving that factor out
 // of the wide matrix lets a back end store exponentials before it knows their sum.
+//
+// In training, x and weight may be E4M3. Then dlogits is E5M2 with no scaling, and each row's factor is
+// chosen to make its target's entry exactly -fp8_target_gradient.
+constexpr float fp8_target_gradient = 1 << 15;
 struct LogitsLoss {
     Tensor x;           // [rows, width]
     Tensor weight;      // [padded vocabulary, width]
@@ -96,7 +110,7 @@ struct Norm {
     Tensor x;     // [rows, width]
     Tensor gain;  // [1, width]
     Tensor bias;  // optional, [1, width]
-    Tensor out;   // [rows, width]
+    Tensor out;   // [rows, width]; may be E4M3
 };
 
 // Takes each row's statistics from x again, which costs no memory traffic.
@@ -109,6 +123,7 @@ struct NormBackward {
     Tensor dgain;      // FP32 [1, width]
     Tensor dbias;      // optional, FP32 [1, width]
     Tensor dx_sums;    // optional, FP32 [1, width]: gains dx's column sums, the gradient of a bias added to x
+    Tensor dx_fp8 = {};  // optional, E5M2: dx again
 };
 
 // Rotary positions on the query and key heads, each after its own RMSNorm where gains are given.
@@ -127,17 +142,19 @@ struct RotaryBackward {
     Rotary forward;                 // its `out` is not read, nor is x without gains
     Tensor dx;                      // arrives as the gradient of out, and leaves as that of x
     Tensor dquery_gain, dkey_gain;  // FP32 [1, head_size], where there are gains
+    Tensor dx_fp8 = {};             // optional, E5M2 with no twin: takes the result in place of dx
 };
 
 // Causal attention with scores scaled by 1 / sqrt(head_size). The rows are whole sequences, end to end.
 struct Attention {
-    Tensor q;           // [rows, heads * head_size]
-    Tensor k, v;        // [rows, key/value heads * head_size]; consecutive query heads share one
-    int64_t length;     // tokens in a sequence
-    int64_t head_size;  // a multiple of 8, up to 128
-    Tensor documents;   // optional, I32 [rows, 2]: where in its sequence a token's document begins and ends
-    Tensor out;         // like q
-    Tensor log_sums;    // FP32, shaped by `attention_statistics`; its contents are the back end's own
+    Tensor q;             // [rows, heads * head_size]
+    Tensor k, v;          // [rows, key/value heads * head_size]; consecutive query heads share one
+    int64_t length;       // tokens in a sequence
+    int64_t head_size;    // a multiple of 8, up to 128
+    Tensor documents;     // optional, I32 [rows, 2]: where in its sequence a token's document begins and ends
+    Tensor out;           // like q
+    Tensor log_sums;      // FP32, shaped by `attention_statistics`; its contents are the back end's own
+    Tensor out_fp8 = {};  // optional, E4M3 with no twin: out again
 };
 
 // The shape of a tensor that holds one number for each query and head, padded so that tiles load whole.
@@ -151,8 +168,8 @@ constexpr StatisticsShape attention_statistics(int64_t sequences, int64_t heads,
 struct AttentionBackward {
     Attention forward;  // as it ran
     Tensor dout;
-    Tensor dq, dk, dv;
-    Tensor deltas;  // scratch, like log_sums
+    Tensor dq, dk, dv;  // dv, or all three, may be E5M2 with no twin
+    Tensor deltas;      // scratch, like log_sums
 };
 
 // Attention for generation: row r is the token at positions[r], and sees the cache up to and including it.
@@ -165,7 +182,7 @@ struct CachedAttention {
 };
 
 // to[to_rows[i]] = scales[i] * from[from_rows[i]], between any two floating types: a gather, a scatter, a
-// cast.
+// cast. Of the FP8 types it takes E4M3, on either side; `to` has no twin where rows are scattered.
 struct CopyRows {
     Tensor from, to;            // may be the same where no row moves
     Tensor from_rows, to_rows;  // optional, I32 [1, count]; absent means row i

@@ -7,9 +7,18 @@
 #include "kernels/error.h"
 #include "kernels/scalar.h"
 
-enum class Type : uint8_t { f32, bf16, i32 };
+// Of the two FP8 types, E4M3 holds weights and activations, and E5M2, with its wider range, gradients.
+enum class Type : uint8_t { f32, bf16, i32, e4m3, e5m2 };
 
-constexpr int64_t size_of(Type type) { return type == Type::bf16 ? 2 : 4; }
+constexpr bool is_fp8(Type type) { return type == Type::e4m3 || type == Type::e5m2; }
+constexpr int64_t size_of(Type type) { return is_fp8(type) ? 1 : type == Type::bf16 ? 2 : 4; }
+
+// An FP8 tensor holds its values times `scale`, rounded to nearest even and saturated.
+struct Scaling {
+    float scale;  // a power of two, fixed for a step
+    float
+        largest;  // whoever writes the tensor raises this to its largest magnitude, before scale and rounding
+};
 
 template <class Element>
 constexpr Type type_of = Element::is_not_a_tensor_element;
@@ -27,10 +36,20 @@ struct Tensor {
     int64_t rows = 0, cols = 0;
     int64_t stride = cols;  // elements from one row to the next
 
+    // FP8 only. Tensor cores read FP8 along its rows alone, so a matrix that is also summed down its columns
+    // has a twin: the same bytes, stored [cols, rows]. An op that writes a tensor writes its twin too.
+    Scaling* scaling = nullptr;  // in the back end's memory; null for a scale of one
+    void* twin_data = nullptr;
+    int64_t twin_stride = 0;
+
     explicit operator bool() const { return data != nullptr; }
     int64_t size() const { return rows * cols; }
     int64_t bytes() const { return size() * size_of(type); }
     bool contiguous() const { return rows <= 1 || stride == cols; }
+
+    Tensor twin() const {
+        return twin_data ? Tensor{twin_data, type, cols, rows, twin_stride, scaling} : Tensor{};
+    }
 
     template <class Element>
     Element* as() const {
@@ -54,7 +73,10 @@ private:
         require(row >= 0 && row_count >= 0 && row + row_count <= rows && col >= 0 && col_count >= 0 &&
                     col + col_count <= cols,
                 "internal error: a view reaches outside its tensor");
-        return {static_cast<std::byte*>(data) + (row * stride + col) * size_of(type), type, row_count,
-                col_count, stride};
+        Tensor part = *this;
+        part.rows = row_count, part.cols = col_count;
+        part.data = static_cast<std::byte*>(data) + (row * stride + col) * size_of(type);
+        if (twin_data) part.twin_data = static_cast<std::byte*>(twin_data) + col * twin_stride + row;
+        return part;
     }
 };
