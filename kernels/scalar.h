@@ -45,6 +45,39 @@ struct BF16 {
     }
 };
 
+// Eight bits, rounded to nearest even and saturated. Kernels convert several at once: see cuda/fp8.cuh.
+template <int mantissa_bits>
+struct FP8 {
+    static constexpr float most = mantissa_bits == 3 ? 448 : 57344;
+    uint8_t bits;
+
+    FP8() = default;
+    HOST_DEVICE explicit FP8(float value) {
+        constexpr float rounder =
+            spacing * 0x1p23f;  // adding it leaves a subnormal's code in the lowest bits
+        const float magnitude = fabsf(value) > most ? most : fabsf(value);
+        const uint32_t wide = std::bit_cast<uint32_t>(magnitude);
+        const uint32_t normal =
+            ((wide + (1 << (dropped - 1)) - 1 + (wide >> dropped & 1)) >> dropped) - rebias;
+        const uint32_t subnormal = std::bit_cast<uint32_t>(magnitude + rounder);
+        const uint32_t code = magnitude < spacing * (1 << mantissa_bits) ? subnormal : normal;
+        bits = value != value ? 0x7f : uint8_t(code | (std::bit_cast<uint32_t>(value) >> 31 << 7));
+    }
+    HOST_DEVICE explicit operator float() const {
+        const int code = bits & 0x7f;
+        const float normal = std::bit_cast<float>((code + rebias) << dropped);
+        const float magnitude = code < 1 << mantissa_bits ? float(code) * spacing : normal;
+        return magnitude > most ? NAN : bits & 0x80 ? -magnitude : magnitude;
+    }
+
+private:
+    static constexpr int bias = (64 >> mantissa_bits) - 1, dropped = 23 - mantissa_bits;
+    static constexpr int rebias = (127 - bias) << mantissa_bits;
+    static constexpr float spacing = 2.0f / (1 << (bias + mantissa_bits));  // of the subnormals
+};
+using E4M3 = FP8<3>;
+using E5M2 = FP8<2>;
+
 // e^x for the host, to within 2e-7. A loop that calls std::exp is not vectorised, and one that calls this is.
 // Results that would be subnormal are zero, and ones that would overflow are e^88.
 inline float exponential(float x) {

@@ -28,6 +28,10 @@ template <>
 inline constexpr Type type_of<BF16> = Type::bf16;
 template <>
 inline constexpr Type type_of<int32_t> = Type::i32;
+template <>
+inline constexpr Type type_of<E4M3> = Type::e4m3;
+template <>
+inline constexpr Type type_of<E5M2> = Type::e5m2;
 
 // A vector of n elements, whether one for each row or one for each column of some matrix, is [1, n].
 struct Tensor {
