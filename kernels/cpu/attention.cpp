@@ -91,6 +91,8 @@ void zero(Matrix matrix) {
 void run(Workspace& workspace, const Attention& op) {
     const Matrix q = workspace.read(op.q), k = workspace.read(op.k), v = workspace.read(op.v);
     const Matrix out = workspace.write(op.out), log_sums = workspace.write(op.log_sums);
+    require_no_twins(op.out_fp8);
+    workspace.write_again(out, op.out_fp8, Type::e4m3);
     const Matrix scratch = strip_scratch(workspace, op.length);
     const Heads heads(op.head_size, op.q, op.k);
     const int64_t strips = ceil_div(op.length, strip_queries);
@@ -110,7 +112,11 @@ void run(Workspace& workspace, const AttentionBackward& op) {
     const Matrix q = workspace.read(forward.q), k = workspace.read(forward.k), v = workspace.read(forward.v);
     const Matrix out = workspace.read(forward.out), log_sums = workspace.read(forward.log_sums);
     const Matrix dout = workspace.read(op.dout);
-    const Matrix dq = workspace.write(op.dq), dk = workspace.write(op.dk), dv = workspace.write(op.dv);
+    require(op.dq.type == op.dk.type && (!is_fp8(op.dq.type) || is_fp8(op.dv.type)),
+            "internal error: dq and dk are FP8 only together, and with dv");
+    require_no_twins(op.dq, op.dk, op.dv);
+    const Matrix dq = workspace.write(op.dq, Type::e5m2), dk = workspace.write(op.dk, Type::e5m2),
+                 dv = workspace.write(op.dv, Type::e5m2);
     const Matrix scratch = strip_scratch(workspace, forward.length);
     const Matrix gradient_scratch = strip_scratch(workspace, forward.length);
     const Heads heads(forward.head_size, forward.q, forward.k);

@@ -66,7 +66,7 @@ void turn(const float* x, const float* angles, int64_t head_size, float directio
 
 void run(Workspace& workspace, const Norm& op) {
     const Matrix x = workspace.read(op.x), gain = workspace.read(op.gain), bias = workspace.read(op.bias);
-    const Matrix out = workspace.write(op.out);
+    const Matrix out = workspace.write(op.out, Type::e4m3);
     parallel_rows(x.rows, x.cols, [&](int64_t row) {
         Normalized(op.kind, op.epsilon, x[row], x.cols).forward(gain.data, bias.data, out[row]);
     });
@@ -75,6 +75,7 @@ void run(Workspace& workspace, const Norm& op) {
 void run(Workspace& workspace, const NormBackward& op) {
     const Matrix x = workspace.read(op.x), gain = workspace.read(op.gain), dout = workspace.read(op.dout);
     const Matrix dresidual = workspace.read(op.dresidual), dx = workspace.write(op.dx);
+    workspace.write_again(dx, op.dx_fp8, Type::e5m2);
     const int64_t parts = ceil_div(x.rows, rows_per_part);
     const Matrix dgain = workspace.partial_sums(op.dgain, parts),
                  dbias = workspace.partial_sums(op.dbias, parts);
@@ -110,7 +111,10 @@ void run(Workspace& workspace, const RotaryBackward& op) {
     const Rotary& forward = op.forward;
     const Matrix query_gain = workspace.read(forward.query_gain), key_gain = workspace.read(forward.key_gain);
     const Matrix x = query_gain || key_gain ? workspace.read(forward.x) : Matrix{};
-    const Matrix angles = workspace.read(forward.angles), dx = workspace.update(op.dx);
+    const Matrix angles = workspace.read(forward.angles), dout = workspace.read(op.dx);
+    require_no_twins(op.dx_fp8);
+    const Matrix dx = op.dx_fp8 ? workspace.scratch(dout.rows, dout.cols) : workspace.write(op.dx);
+    workspace.write_again(dx, op.dx_fp8, Type::e5m2);
     const int32_t* positions = forward.positions.as<int32_t>();
     const int64_t head_size = angles.cols, parts = ceil_div(dx.rows, rows_per_part);
     const Matrix dquery_gain = workspace.partial_sums(op.dquery_gain, parts);
@@ -122,7 +126,7 @@ void run(Workspace& workspace, const RotaryBackward& op) {
                 const Matrix gain = is_query ? query_gain : key_gain,
                              dgain = is_query ? dquery_gain : dkey_gain;
                 float* dhead = dx[row] + col;
-                turn(dhead, angles[positions[row]], head_size, -1, dhead);
+                turn(dout[row] + col, angles[positions[row]], head_size, -1, dhead);
                 if (!gain) continue;
                 Normalized(NormKind::rms, forward.epsilon, x[row] + col, head_size)
                     .backward(gain.data, dhead, nullptr, dhead, dgain[first / rows_per_part]);

@@ -1,4 +1,6 @@
 // Ops that move rows about: copies, and the embedding tables.
+#include <atomic>
+
 #include "kernels/cpu/workspace.h"
 
 namespace cpu {
@@ -10,6 +12,26 @@ const int32_t* checked_indices(Tensor indices, int64_t limit) {
     require(std::all_of(values, values + indices.size(), [=](int32_t i) { return i >= 0 && i < limit; }),
             "internal error: a row index lies outside its table");
     return values;
+}
+
+float scale_of(Tensor tensor) { return tensor.scaling ? tensor.scaling->scale : 1; }
+
+void raise(float& largest, float value) {
+    const std::atomic_ref shared(largest);
+    for (float seen = shared; value > seen && !shared.compare_exchange_weak(seen, value);) continue;
+}
+
+// Fills the twin of an FP8 matrix, a cache line of each of its rows at a time.
+void write_twin(Tensor matrix) {
+    const auto* from = static_cast<const std::byte*>(matrix.data);
+    auto* to = static_cast<std::byte*>(matrix.twin_data);
+    parallel_chunks(matrix.rows, 64, [&](int64_t first, int64_t end) {
+        for (int64_t col = 0; col < matrix.cols; ++col) {
+            for (int64_t row = first; row < end; ++row) {
+                to[col * matrix.twin_stride + row] = from[row * matrix.stride + col];
+            }
+        }
+    });
 }
 
 template <class From, class To>
@@ -30,21 +52,40 @@ void copy_rows(const CopyRows& op) {
         const int64_t end = std::min(first + chunk_elements, width);
         const From* source = from + (from_rows ? from_rows[i] : i) * op.from.stride;
         To* target = to + (to_rows ? to_rows[i] : i) * op.to.stride;
-        const float scale = scales ? scales[i] : 1;
+        const float factor = (scales ? scales[i] : 1) / scale_of(op.from), scale = scale_of(op.to);
+        if (op.to.scaling) {
+            float most = 0;
+#pragma omp simd reduction(max : most)
+            for (int64_t col = first; col < end; ++col) most = std::max(most, std::abs(float(source[col])));
+            raise(op.to.scaling->largest, std::abs(factor) * most);
+        }
 #pragma GCC ivdep
-        for (int64_t col = first; col < end; ++col) target[col] = To(scale * float(source[col]));
+        for (int64_t col = first; col < end; ++col) target[col] = To(factor * float(source[col]) * scale);
     });
+    if (op.to.twin_data) write_twin(op.to.row_range(0, count));
 }
 
-template <class From>
-void copy_rows_from(const CopyRows& op) {
-    op.to.type == Type::bf16 ? copy_rows<From, BF16>(op) : copy_rows<From, float>(op);
+// Calls body with a value of the floating type that `type` names.
+template <class Body>
+void with_element(Type type, const Body& body) {
+    if (type == Type::e4m3) return body(E4M3());
+    if (type == Type::e5m2) return body(E5M2());
+    type == Type::bf16 ? body(BF16()) : body(float());
 }
 
 }  // namespace
 
+void convert(const CopyRows& op) {
+    with_element(op.from.type, [&]<class From>(From) {
+        with_element(op.to.type, [&]<class To>(To) { copy_rows<From, To>(op); });
+    });
+}
+
 void run(const CopyRows& op) {
-    op.from.type == Type::bf16 ? copy_rows_from<BF16>(op) : copy_rows_from<float>(op);
+    require(op.from.type != Type::e5m2 && op.to.type != Type::e5m2, "internal error: CopyRows takes no E5M2");
+    if (op.to_rows) require_no_twins(op.to);
+    require_aligned(op.from), require_aligned(op.to);
+    convert(op);
 }
 
 void run(const Zero& op) {

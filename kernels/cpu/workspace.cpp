@@ -1,6 +1,21 @@
 #include "kernels/cpu/workspace.h"
 
 namespace cpu {
+namespace {
+
+bool is_narrow(Tensor tensor, Type fp8) {
+    return tensor && (tensor.type == Type::bf16 || (is_fp8(fp8) && tensor.type == fp8));
+}
+
+}  // namespace
+
+void require_aligned(Tensor tensor) {
+    if (!tensor || !is_fp8(tensor.type)) return;
+    require((uintptr_t(tensor.data) | uintptr_t(tensor.twin_data)) % 16 == 0 &&
+                (tensor.cols | tensor.stride | tensor.twin_stride) % 16 == 0 &&
+                (!tensor.twin_data || tensor.twin_stride >= tensor.rows),
+            "internal error: an FP8 tensor is not laid out in units of 16 bytes");
+}
 
 Matrix Workspace::scratch(int64_t rows, int64_t cols) {
     if (lent_ == buffers_.size()) buffers_.emplace_back();
@@ -10,23 +25,31 @@ Matrix Workspace::scratch(int64_t rows, int64_t cols) {
     return {buffer.data(), rows, cols};
 }
 
-Matrix Workspace::read(Tensor tensor) {
-    if (!tensor || tensor.type != Type::bf16)
-        return {tensor.as<float>(), tensor.rows, tensor.cols, tensor.stride};
+Matrix Workspace::read(Tensor tensor, Type fp8) {
+    if (!is_narrow(tensor, fp8)) return {tensor.as<float>(), tensor.rows, tensor.cols, tensor.stride};
     const Matrix wide = scratch(tensor.rows, tensor.cols);
-    run(CopyRows{tensor, wide.tensor()});
+    convert({tensor, wide.tensor()});
     return wide;
 }
 
-Matrix Workspace::write(Tensor tensor) {
-    if (!tensor || tensor.type != Type::bf16) return read(tensor);
+Matrix Workspace::write(Tensor tensor, Type fp8) {
+    if (!is_narrow(tensor, fp8)) return read(tensor);
+    require_aligned(tensor);
     return roundings_.emplace_back(Delivery{scratch(tensor.rows, tensor.cols), tensor}).from;
 }
 
 Matrix Workspace::update(Tensor tensor) {
     const Matrix matrix = write(tensor);
-    if (matrix.data != tensor.data) run(CopyRows{tensor, matrix.tensor()});
+    if (matrix.data != tensor.data) convert({tensor, matrix.tensor()});
     return matrix;
+}
+
+void Workspace::write_again(Matrix result, Tensor copy, Type fp8) {
+    if (!copy) return;
+    require(copy.type == fp8 && copy.rows == result.rows && copy.cols == result.cols,
+            "internal error: an FP8 copy has the wrong type or shape");
+    require_aligned(copy);
+    roundings_.push_back({result, copy});
 }
 
 Matrix Workspace::partial_sums(Tensor total, int64_t parts) {
@@ -37,7 +60,7 @@ Matrix Workspace::partial_sums(Tensor total, int64_t parts) {
 }
 
 void Workspace::finish() {
-    for (const Delivery& rounding : roundings_) run(CopyRows{rounding.from.tensor(), rounding.to});
+    for (const Delivery& rounding : roundings_) convert({rounding.from.tensor(), rounding.to});
     for (const auto& [parts, to] : sums_) {
         float* total = to.as<float>();
         for (int64_t part = 0; part < parts.rows; ++part) {

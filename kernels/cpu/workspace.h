@@ -1,5 +1,5 @@
 // The CPU's ops compute on FP32 matrices. The workspace is where they get them: it lends scratch, and it is
-// the one place that widens BF16 inputs and rounds BF16 outputs.
+// the one place that widens BF16 and FP8 inputs and rounds such outputs.
 #pragma once
 
 #include <vector>
@@ -28,9 +28,11 @@ class Workspace {
 public:
     Matrix scratch(int64_t rows, int64_t cols);
 
-    Matrix read(Tensor tensor);
-    Matrix write(Tensor tensor);  // the op must set every element
+    // An FP8 tensor is refused unless the op names its type.
+    Matrix read(Tensor tensor, Type fp8 = {});
+    Matrix write(Tensor tensor, Type fp8 = {});  // the op must set every element
     Matrix update(Tensor tensor);
+    void write_again(Matrix result, Tensor copy, Type fp8);  // an output's optional copy in FP8
 
     // `parts` rows of zeros, which `finish` adds to the FP32 vector `total` in order. Threads that each keep
     // to a part get the same bits however they are scheduled.
@@ -74,6 +76,18 @@ void run(Workspace& workspace, const Attention& op);
 void run(Workspace& workspace, const AttentionBackward& op);
 void run(Workspace& workspace, const CachedAttention& op);
 void run(Workspace& workspace, const Sum& op);
+
+// CopyRows between any types.
+void convert(const CopyRows& op);
+
+// Refuses an FP8 tensor that a GPU could not address.
+void require_aligned(Tensor tensor);
+
+// Of all the outputs, only those of norms and CopyRows may have twins.
+template <class... Tensors>
+void require_no_twins(Tensors... tensors) {
+    require((!tensors.twin_data && ...), "internal error: this op writes no twin");
+}
 
 // These need no workspace, so any stream may run them.
 void run(const CopyRows& op);
