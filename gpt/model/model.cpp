@@ -39,7 +39,7 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
         const Block block = this->block(layer, inputs.sequences);
         owner.await_weights(table_.block_stage(layer));
-        kept.push_back(block.keep(tiling_.recompute, stream[layer]));
+        kept.push_back(block.keep(tiling_.recompute_of(layer), stream[layer]));
         stream.push_back(device_.take(stream[layer], config_.width));
         block.forward(stream[layer], stream[layer + 1], kept[layer]);
     }

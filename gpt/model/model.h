@@ -12,6 +12,14 @@
 struct Tiling {
     Recompute recompute = Recompute::mlp;
     int64_t head_tile = 0, mlp_tile = 0;  // rows; zero for the default
+
+    // Spare memory goes to the first layers: so many recompute nothing, and so many more only their MLP.
+    int64_t none_layers = 0, mlp_layers = 0;
+
+    Recompute recompute_of(int64_t layer) const {
+        if (layer < none_layers) return Recompute::none;
+        return layer < none_layers + mlp_layers ? Recompute::mlp : recompute;
+    }
 };
 
 // What a training pass needs of whoever owns the weights and gradients.
