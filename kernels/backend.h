@@ -24,6 +24,7 @@ struct DeviceInfo {
     double peak_flops = 0;        // dense BF16; zero if unknown
     int64_t free_bytes = 0;       // what `allocate` could have when the back end opened
     int64_t workspace_bytes = 0;  // device memory that the back end holds for itself
+    bool has_fp8 = true;          // the CPU emulates it
 };
 
 class Backend {

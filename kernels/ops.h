@@ -33,7 +33,8 @@ struct Store {
     Tensor residual;  // optional, [m, n] in out's type; may be `out`
 };
 
-// out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient).
+// out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient). The FP8 head's
+// input gradient is one too, because its depth is the whole vocabulary and may be split.
 struct Accumulate {
     Tensor bias_gradient;  // optional, [1, m]: gains the sum of each row of a
 };
@@ -59,7 +60,7 @@ struct TimesSlopes {
 // Both operands may be FP8, in one of three ways. Only the first may keep its sums in the tensor cores' own
 // precision, which is less than FP32.
 //   forward            a E4M3,               b transposed(E4M3)    Store, Activate
-//   input's gradient   a E5M2,               b E4M3 with a twin    Store, TimesSlopes
+//   input's gradient   a E5M2,               b E4M3 with a twin    Store, TimesSlopes, Accumulate
 //   weight's gradient  a transposed(E5M2),   b E4M3                Accumulate
 // In the last, one operand has a twin, and it is b wherever there is a bias.
 struct Matmul {
@@ -210,5 +211,16 @@ struct AdamW {
     Tensor weights;                            // optional, [1, n]: receives master in its own type
 };
 
+// Chooses the next scale of each of n FP8 tensors from its peak, a fading memory of its largest magnitude on
+// any rank, and clears `largest`. If a tensor saturated or was far too small for its scale, the norm becomes
+// infinite, so that no update follows. A norm that is already not finite leaves the scales as they are.
+struct Rescale {
+    Tensor scalings;      // FP32 [ranks, 2 n]: each rank's Scalings
+    Tensor types;         // I32 [1, n]: each tensor's Type
+    Tensor peaks;         // FP32 [1, n]; zero until a tensor is not all zeros
+    Tensor squared_norm;  // FP32 [1, 1]
+    Tensor misfit;        // output, I32 [1, 1]: whether this op made the norm infinite
+};
+
 using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotaryBackward,
-                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, AdamW>;
+                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, Rescale, AdamW>;

@@ -330,6 +330,30 @@ void formula(const Sum& op) {
     add(op.total, 0, 0, op.squares ? dot(x, x) : sum(x));
 }
 
+void formula(const Rescale& op) {
+    const bool finite = std::isfinite(get(op.squared_norm, 0, 0));
+    bool any_misfit = false;
+    for (int64_t i = 0; i < op.peaks.cols; ++i) {
+        const bool e4m3 = Type(get(op.types, 0, i)) == Type::e4m3;
+        const double most = e4m3 ? 448 : 57344, aim = most / (e4m3 ? 4 : 16),
+                     least = aim / (e4m3 ? 64 : 2048);
+        const double scale = get(op.scalings, 0, 2 * i);
+        double largest = 0;
+        for (int64_t rank = 0; finite && rank < op.scalings.rows; ++rank)
+            largest = std::max(largest, get(op.scalings, rank, 2 * i + 1));
+        const bool misfit = largest > 0 && (largest * scale > most || largest * scale < least);
+        if (largest > 0) set(op.peaks, 0, i, std::max(largest, misfit ? 0 : 0.97 * get(op.peaks, 0, i)));
+        const double peak = get(op.peaks, 0, i);
+        const double next =
+            peak == 0 ? 1 : std::exp2(std::clamp(std::floor(std::log2(aim / peak)), -60.0, 60.0));
+        for (int64_t rank = 0; rank < op.scalings.rows; ++rank)
+            set(op.scalings, rank, 2 * i, next), set(op.scalings, rank, 2 * i + 1, 0);
+        any_misfit |= misfit && next != scale;
+    }
+    *op.misfit.as<int32_t>() = any_misfit;
+    if (any_misfit) set(op.squared_norm, 0, 0, INFINITY);
+}
+
 void formula(const AdamW& op) {
     const auto [lr, beta1, beta2, epsilon, weight_decay] = op.settings;
     const double length = std::sqrt(get(op.squared_norm, 0, 0)), step = double(op.updates + 1);

@@ -76,6 +76,7 @@ void run(Workspace& workspace, const Attention& op);
 void run(Workspace& workspace, const AttentionBackward& op);
 void run(Workspace& workspace, const CachedAttention& op);
 void run(Workspace& workspace, const Sum& op);
+void run(Workspace& workspace, const Rescale& op);
 
 // CopyRows between any types.
 void convert(const CopyRows& op);

@@ -86,7 +86,8 @@ public:
                  .is_gpu = true,
                  .peak_flops = peak_flops(card.name),
                  .free_bytes = free_device_bytes(),
-                 .workspace_bytes = own_bytes};
+                 .workspace_bytes = own_bytes,
+                 .has_fp8 = 10 * card.major + card.minor >= 89};
     }
 
     DeviceInfo info() const override { return info_; }

@@ -56,6 +56,7 @@ void launch(const Queue& queue, const CachedAttention& op);
 void launch(const Queue& queue, const CopyRows& op);
 void launch(const Queue& queue, const Zero& op);
 void launch(const Queue& queue, const Sum& op);
+void launch(const Queue& queue, const Rescale& op);
 void launch(const Queue& queue, const AdamW& op);
 
 // Runs the matmul on Hopper's fused kernel if that is the faster way, and says whether it did.
