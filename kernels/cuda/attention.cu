@@ -10,7 +10,10 @@ using Launcher = void (*)(const Queue&, const Problem&, const Matrices&);
 struct Launchers {
     Launcher hopper[2], portable[2];
 
-    void operator()(const Queue& queue, const Problem& p, const Matrices& matrices) const {
+    void operator()(const Queue& queue, Problem p, Matrices matrices) const {
+        for (int i = 0; i < 2; ++i) {
+            if (is_fp8(matrices.outputs[i].type)) std::swap(matrices.outputs[i], p.fp8_outputs[i]);
+        }
         (queue.hopper ? hopper : portable)[p.head_size > 64](queue, p, matrices);
     }
 };
@@ -41,7 +44,9 @@ static Problem describe_problem(const Attention& op) {
 }
 
 void launch(const Queue& queue, const Attention& op) {
-    forward_pass(queue, describe_problem(op), {{op.q}, {op.k, op.v}, {op.out}});
+    Problem p = describe_problem(op);
+    p.fp8_outputs[0] = op.out_fp8;
+    forward_pass(queue, p, {{op.q}, {op.k, op.v}, {op.out}});
 }
 
 void launch(const Queue& queue, const AttentionBackward& op) {

@@ -51,6 +51,8 @@ public:
     };
     static_assert(sizeof(Shared) <= hopper_shared_bytes);
 
+    Largest largest;
+
     __device__ static void run(const Problem& p, const Maps& maps, unsigned* counter) {
         Shared& shared = shared_memory<Shared>();
         if (threadIdx.x == 0) {
@@ -214,7 +216,7 @@ private:
             const Work work = shared_.work[slot_.slot];
             const auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
             place_ = {uniform(work.place.sequence), uniform(work.place.head), uniform(work.place.row)};
-            if (place_.sequence < 0) return;
+            if (place_.sequence < 0) return largest.report(p);
 
             place_.row += warp_ / 4 * warpgroup_rows;
             const Span own = Pass::visible(p, place_, warpgroup_rows, StepTokens);

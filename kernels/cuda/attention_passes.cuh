@@ -13,38 +13,9 @@
 //   await<N>(out...)                   until all but the last N products are done
 #pragma once
 
-#include "kernels/cuda/fragments.cuh"
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/attention_problem.cuh"
 
 namespace attention {
-
-// An output has the shape of the resident tile of its number.
-struct Matrices {
-    Tensor resident[2], streamed[2], outputs[2];
-};
-
-// Rows from `row`, of one head of one sequence.
-struct Place {
-    int sequence, head, row;
-};
-
-struct Problem {
-    int sequences, heads, group;  // query heads, and how many of them share a key/value head
-    int length, padded_length;    // rows past `length` read as zero, which makes them harmless
-    int head_size;
-    float scale;
-    const int2* documents;
-    float *log_sums, *deltas;  // log_sums are in base 2
-    Tensor out, dout;          // for the deltas
-
-    __device__ BF16* row_of(const Tensor& matrix, Place at) const {
-        return static_cast<BF16*>(matrix.data) + (int64_t(at.sequence) * length + at.row) * matrix.stride +
-               at.head * head_size;
-    }
-    __device__ int64_t statistics_at(Place at) const {
-        return (int64_t(at.sequence) * heads + at.head) * padded_length + at.row;
-    }
-};
 
 struct Span {
     int begin, end;
@@ -134,14 +105,19 @@ struct ThreadRows {
     }
 };
 
-template <class Engine, int Count>
-__device__ void store_scaled(Engine& engine, int output, float (&values)[Count], float upper_scale,
-                             float lower_scale) {
+template <Type Fp8, class Engine, int Count>
+__device__ void store_scaled(Engine& engine, const Problem& p, Place place, int output,
+                             float (&values)[Count], float upper_scale, float lower_scale) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) values[i] *= row_half(i) ? lower_scale : upper_scale;
-    uint32_t pairs[Count / 2];
-    pack_pairs(pairs, values);
-    engine.store(output, pairs);
+    const Tensor& fp8 = p.fp8_outputs[output];
+    if (Fp8 == Type::e4m3 || !fp8.data) {
+        uint32_t pairs[Count / 2];
+        pack_pairs(pairs, values);
+        engine.store(output, pairs);
+    }
+    float& largest = engine.largest.of[output];
+    if (fp8.data) largest = fmaxf(largest, store_fp8<Fp8>(p, fp8, place, values));
 }
 
 // Resident: q. Streamed: k, v. Output: out.
@@ -197,7 +173,7 @@ struct Forward : Residence<false> {
             sum[h] = row_sum(sum[h]);
             if (thread_col() == 0) p.log_sums[rows.statistic(h)] = reference[h] + __log2f(sum[h]);
         }
-        store_scaled(engine, 0, out, __fdividef(1, sum[0]), __fdividef(1, sum[1]));
+        store_scaled<Type::e4m3>(engine, p, place, 0, out, __fdividef(1, sum[0]), __fdividef(1, sum[1]));
     }
 };
 
@@ -248,7 +224,7 @@ struct QueryGradient : Residence<false> {
             engine.multiply_add(dq, dscores, step.tiles[0]);
             engine.template await<0>(dq);
         });
-        store_scaled(engine, 0, dq, p.scale, p.scale);
+        store_scaled<Type::e5m2>(engine, p, place, 0, dq, p.scale, p.scale);
     }
 };
 
@@ -289,8 +265,8 @@ struct KeyValueGradient : Residence<true> {
             engine.multiply_add(dk, dscores, step.tiles[0]);
             engine.template await<0>(dk, dv);
         });
-        store_scaled(engine, 0, dk, p.scale, p.scale);
-        store_scaled(engine, 1, dv, 1, 1);
+        store_scaled<Type::e5m2>(engine, p, place, 0, dk, p.scale, p.scale);
+        store_scaled<Type::e5m2>(engine, p, place, 1, dv, 1, 1);
     }
 };
 

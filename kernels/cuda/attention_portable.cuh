@@ -38,6 +38,8 @@ public:
     };
     static_assert(sizeof(Shared) <= 99 << 10);
 
+    Largest largest;
+
     __device__ PortableEngine(const Problem& p, const Matrices& matrices)
         : p_(p),
           matrices_(matrices),
@@ -53,6 +55,7 @@ public:
         load_step({place_.sequence, heads_.begin, tokens_.begin}, 0);
         await_copies();
         Pass::run(*this, p_, {place_.sequence, place_.head, place_.row + own_row()});
+        largest.report(p_);
     }
 
     template <class Body>
