@@ -3,63 +3,58 @@
 // Blocks stay on their multiprocessors, in pairs that work on neighbouring rows and share the loads of b. One
 // thread keeps TMA loads ahead of two warpgroups. These own a tile each and take turns on the tensor cores,
 // so that one's epilogue runs behind the other's products.
+//
+// FP8 products are summed in about 14 bits, which is too few for gradients. There the warpgroups share a
+// tile, which leaves each the registers to move its sums into FP32 as it goes.
 #pragma once
 
+#include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/patches.cuh"
-#include "kernels/cuda/wgmma.cuh"
 
 namespace fused {
 
-constexpr int bands = 2, tile_rows = bands * warpgroup_rows;
-constexpr int stage_depth = panel_cols, square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
-
-// A warpgroup's accumulators.
-template <int Cols>
-using Sums = float[bands][Cols / 2];
-
-// A warp's part of a tile: 16 rows from `row` in each band of 64, and the columns from `col`.
-struct Tile {
-    int row, col;
-    int number, split;  // where the depth is split, the tiles of one number sum to one result
-
-    __device__ int thread_row(int band, int half) const {
-        return row + band * warpgroup_rows + fragment_row(half);
-    }
-    __device__ Box patch(int band, int nth, int half = 0) const {
-        return {row + band * warpgroup_rows, col + nth * panel_cols, half};
-    }
+// What the operands are, and which way their depth runs in memory.
+template <Type A, Depth ADepth, Type B, Depth BDepth, bool Promotes = A == Type::e5m2 || B == Type::e5m2>
+struct Inputs {
+    static constexpr Type a_type = A, b_type = B;
+    static constexpr Depth a_depth = ADepth, b_depth = BDepth;
+    static constexpr bool fp8 = is_fp8(A), promotes = Promotes;
+    static_assert(!fp8 || (BDepth == Depth::across && (ADepth == Depth::across || promotes)));
 };
 
-// An epilogue overrides what it needs of these, and adds two functions of (sums, tile, patches): `start`
-// gives the accumulators their first values, and `finish` disposes of their last.
-struct Epilogue {
-    static constexpr int cols = 192;  // of the accumulators; any past the last whole panel multiply ones
-    static constexpr bool gated =
-        false;  // b is [gates; gated values], and a tile has half its columns of each
-    static constexpr int load_slots = 0, store_slots = 4;
-};
+template <Depth A, Depth B>
+using Bf16Inputs = Inputs<Type::bf16, A, Type::bf16, B>;
+using Fp8Forward = Inputs<Type::e4m3, Depth::across, Type::e4m3, Depth::across>;
+
+constexpr int stage_depth(Type type) { return panel_row_bytes / size_of(type); }
+constexpr int square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
 
 struct Problem {
-    CUtensorMap a, b;
+    CUtensorMap a, b[2];  // b has a second half where it is gated
+    const Scaling *a_scaling, *b_scaling;
     int pairs_down, tiles_across, splits, steps;
+    int period, turns, skew;
 
     __host__ __device__ int pairs() const { return pairs_down * tiles_across * splits; }
 };
 
-template <class Epilogue, Depth A, Depth B>
+template <class In, class Epilogue>
 class Kernel {
+    static constexpr int own_bands = In::promotes ? 1 : bands, depth = stage_depth(In::a_type);
     static constexpr int b_cols = Epilogue::cols / panel_cols * panel_cols;
     static constexpr int a_bytes = bands * square_bytes, loaded_bytes = a_bytes + b_cols * panel_row_bytes;
-    static constexpr int stage_bytes = round_up(a_bytes + Epilogue::cols * panel_row_bytes, square_bytes);
+    static constexpr int stage_bytes = round_up(a_bytes + Epilogue::cols * panel_row_bytes,
+                                                In::b_depth == Depth::down ? square_bytes : panel_alignment);
     using PatchSlots = typename Patches<Epilogue>::Slots;
     static constexpr int stages =
         (hopper_shared_bytes - 512 - multiplying_warps * sizeof(PatchSlots)) / stage_bytes;
+    using Sums = float[own_bands][Epilogue::cols / 2];
 
 public:
     static constexpr int threads = 3 * warpgroup_threads;
     static constexpr int tile_cols = Epilogue::gated ? b_cols / 2 : b_cols;
-    static constexpr int b_box_rows = (B == Depth::across ? b_cols : stage_depth) / 2;
+    static constexpr int a_box_rows = In::a_depth == Depth::across ? tile_rows : depth;
+    static constexpr int b_box_rows = (In::b_depth == Depth::across ? b_cols : depth) / 2;
 
     struct Shared {
         unsigned char stage[stages][stage_bytes];
@@ -84,21 +79,22 @@ public:
 
 private:
     __device__ static int side() { return blockIdx.x % 2; }
+    __device__ static const CUtensorMap& own_b(const Problem& p) { return p.b[Epilogue::gated * side()]; }
 
     __device__ static void set_up(Shared& shared, const Problem& p) {
         if (threadIdx.x == 0) {
-            prefetch_map(p.a), prefetch_map(p.b);
-            shared.ring.init(2 * 4);  // a stage is free once a warpgroup of each block has read it
+            prefetch_map(p.a), prefetch_map(own_b(p));
+            shared.ring.init(2 * multiplying_warps / own_bands);  // its readers in both blocks free a stage
             for (auto& barriers : shared.patch_loaded) {
                 for (Barrier& barrier : barriers) barrier.init(1);
             }
             fence_barrier_init();
         }
         if constexpr (stage_bytes > loaded_bytes) {
+            const uint32_t ones = In::fp8 ? pack_fp8<In::b_type>(1, 1, 1, 1) : pack_pair(1, 1);
             for (auto& stage : shared.stage) {
-                for (int byte = loaded_bytes + 4 * threadIdx.x; byte < stage_bytes; byte += 4 * threads) {
-                    *reinterpret_cast<uint32_t*>(stage + byte) = pack_pair(1, 1);
-                }
+                for (int byte = loaded_bytes + 4 * threadIdx.x; byte < stage_bytes; byte += 4 * threads)
+                    *reinterpret_cast<uint32_t*>(stage + byte) = ones;
             }
             fence_for_accelerator();
         }
@@ -122,7 +118,7 @@ private:
 #pragma unroll 1
             for (int step = 0; step < p.steps; ++step, at.step()) {
                 shared.ring.await_room(at);
-                load_stage(p, tile, (tile.split * p.steps + step) * stage_depth,
+                load_stage(p, tile, (tile.split * p.steps + step) * depth,
                            shared_address(shared.stage[at.slot]), shared.ring.filled[at.slot]);
             }
         }
@@ -130,76 +126,132 @@ private:
         for (int stage = 0; stage < stages; ++stage, at.step()) shared.ring.await_room(at);
     }
 
-    __device__ static void load_stage(const Problem& p, Tile tile, int depth, uint32_t a, Barrier& filled) {
+    __device__ static void load_stage(const Problem& p, Tile tile, int first, uint32_t a, Barrier& filled) {
         filled.arrive_expecting(loaded_bytes);
-        if constexpr (A == Depth::across) {
-            load_box(a, p.a, {tile.row, depth}, filled);
+        if constexpr (In::a_depth == Depth::across) {
+            load_box(a, p.a, {tile.row, first}, filled);
         } else {
-            for (int band = 0; band < bands; ++band) {
-                load_box(a + band * square_bytes, p.a, {depth, tile.row + band * warpgroup_rows}, filled);
-            }
+            for (int row = 0; row < tile_rows; row += depth)
+                load_box(a + row * panel_row_bytes, p.a, {first, tile.row + row}, filled);
         }
         // Each block of the pair loads half of b's rows for both.
-        const int own_row = side() * b_box_rows;
+        const int own_row = side() * b_box_rows, own_col = tile.col + (Epilogue::gated ? 0 : own_row);
         const uint32_t b = a + a_bytes + own_row * panel_row_bytes;
-        if constexpr (B == Depth::across) {
-            load_box_for_pair(
-                b, p.b, Epilogue::gated ? Box{tile.col, depth, 0, side()} : Box{tile.col + own_row, depth},
-                filled);
+        if constexpr (Epilogue::run > 2) {
+            for (int row = 0; row < b_box_rows; row += dealt_rows) {
+                load_dealt_for_pair<Epilogue::run>(b + row * panel_row_bytes, own_b(p),
+                                                   unsigned(own_col + row) / dealt_rows, first, filled);
+            }
+        } else if constexpr (In::b_depth == Depth::across) {
+            load_box_for_pair(b, own_b(p), {own_col, first}, filled);
         } else {
             for (int panel = 0; panel < b_cols / panel_cols; ++panel) {
-                load_box_for_pair(b + panel * square_bytes, p.b,
-                                  {depth + own_row, tile.col + panel * panel_cols}, filled);
+                load_box_for_pair(b + panel * square_bytes, own_b(p),
+                                  {first + own_row, tile.col + panel * panel_cols}, filled);
             }
         }
     }
 
     __device__ static void consume(Shared& shared, const Problem& p, const Epilogue& epilogue, int warp) {
-        const int warpgroup = warp / 4, stride = gridDim.x / 2;
-        Patches<Epilogue> patches(shared.patches[warp], shared.patch_loaded[warp]);
+        const int warpgroup = warp / 4, stride = gridDim.x / 2, first_turn = In::promotes ? 0 : warpgroup;
+        const float scale = In::fp8 ? scale_of(p.a_scaling) * scale_of(p.b_scaling) : 1, unscale = 1 / scale;
+        Worker<Epilogue> worker{{shared.patches[warp], shared.patch_loaded[warp]}, {epilogue}};
         Cursor<stages> at;
-        at.skip(warpgroup * p.steps);
-
-        for (int index = blockIdx.x / 2 + warpgroup * stride; index < p.pairs(); index += 2 * stride) {
-            Tile tile = locate(p, index);
-            tile.row += warp % 4 * warp_rows;
-            Sums<Epilogue::cols> sums;
-            epilogue.start(sums, tile, patches);
-            pin(sums);
-            if (index >= stride) await_turn(warpgroup);
-
-            int previous = 0;
-#pragma unroll 1
-            for (int step = 0; step < p.steps; ++step, at.step()) {
-                shared.ring.await_data(at);
-                multiply_stage(sums, shared_address(shared.stage[at.slot]));
-                wgmma_wait<1>();
-                if (step > 0) release(shared, previous);
-                previous = at.slot;
-            }
-            if (index + stride < p.pairs()) grant_turn(1 - warpgroup);
-            wgmma_wait<0>();
-            pin(sums);
-            release(shared, previous);
-            at.skip(p.steps);
-
-            epilogue.finish(sums, tile, patches);
+        at.skip(first_turn * p.steps);
+        if (In::promotes && p.turns && warpgroup == 1) grant_turn(0);
+        if (In::promotes && p.skew && warpgroup == 1) {
+            shared.ring.await_data(at);
+            for (const long long begun = clock64(); clock64() - begun < p.skew;);
         }
+
+        for (int index = blockIdx.x / 2 + first_turn * stride; index < p.pairs(); index += own_bands * stride) {
+            Tile tile = locate(p, index);
+            tile.row += (In::promotes ? warp : warp % 4) * warp_rows;
+            if (!In::promotes) tile.scale = scale, tile.unscale = unscale;
+            Sums sums;
+            epilogue.start(sums, tile, worker);
+            if constexpr (In::promotes) {
+                multiply_promoting(shared, p, at, sums[0], unscale, warp);
+            } else {
+                multiply_in_turn(shared, p, at, sums, warpgroup, index >= stride, index + stride < p.pairs());
+            }
+            epilogue.finish(sums, tile, worker);
+        }
+        if (In::promotes && p.turns && warpgroup == 0) await_turn(0);
+        worker.end();
         await_stores_read<0>();
     }
 
-    __device__ static void multiply_stage(Sums<Epilogue::cols>& sums, uint32_t stage) {
-        const uint64_t a = describe(stage), b = describe(stage + a_bytes, square_bytes);
+    __device__ static void multiply_in_turn(Shared& shared, const Problem& p, Cursor<stages>& at, Sums& sums,
+                                            int warpgroup, bool follows, bool is_followed) {
+        pin(sums);
+        if (follows) await_turn(warpgroup);
+        int previous = 0;
+#pragma unroll 1
+        for (int step = 0; step < p.steps; ++step, at.step()) {
+            shared.ring.await_data(at);
+            multiply_stage(sums, shared_address(shared.stage[at.slot]));
+            wgmma_wait<1>();
+            if (step > 0) release(shared, previous);
+            previous = at.slot;
+        }
+        if (is_followed) grant_turn(1 - warpgroup);
+        wgmma_wait<0>();
+        pin(sums);
+        release(shared, previous);
+        at.skip(p.steps);
+    }
+
+    __device__ static void multiply_promoting(Shared& shared, const Problem& p, Cursor<stages>& at,
+                                              float (&sums)[Epilogue::cols / 2], float unscale, int warp) {
+        Sums recent;
+#pragma unroll 1
+        for (int step = 0; step < p.steps;) {
+            const int begin = step, end = min(step + p.period, p.steps);
+#pragma unroll 1
+            do {
+                shared.ring.await_data(at);
+                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, step > begin, p.turns);
+                wgmma_wait<0>();
+                pin(recent);
+                release(shared, at.slot);
+                at.step();
+            } while (++step < end);
+#pragma unroll
+            for (int i = 0; i < Epilogue::cols / 2; ++i) sums[i] += recent[0][i] * unscale;
+        }
+    }
+
+    // `warp` counts only where the warpgroups share the tile.
+    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true, bool turns = false) {
+        constexpr int slices = 4;
+        constexpr bool transposes = In::fp8 && In::a_depth == Depth::down;
+        const uint64_t a = describe(stage + warp / 4 * square_bytes), b = describe(stage + a_bytes, square_bytes);
+        uint32_t a_words[slices][4];
+        if constexpr (transposes) {
+#pragma unroll
+            for (int slice = 0; slice < slices; ++slice) load_transposed(a_words[slice], stage, 32 * slice, warp);
+            pin(a_words);
+        }
+        if (turns) await_turn(warp / 4);
         wgmma_fence();
 #pragma unroll
-        for (int slice = 0; slice < stage_depth / 16; ++slice) {
+        for (int slice = 0; slice < slices; ++slice) {
 #pragma unroll
-            for (int band = 0; band < bands; ++band) {
-                wgmma<B, A>(sums[band], advance(a, band * square_bytes + slice_offset<A, tile_rows>(slice)),
-                            advance(b, slice_offset<B, b_cols>(slice)));
+            for (int band = 0; band < own_bands; ++band) {
+                const uint64_t left = advance(a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
+                               right = advance(b, slice_offset<In::b_depth, b_cols>(slice));
+                if constexpr (transposes) {
+                    wgmma<In::a_type, In::b_type>(sums[band], a_words[slice], right, add || slice > 0);
+                } else if constexpr (In::fp8) {
+                    wgmma<In::a_type, In::b_type>(sums[band], left, right, add || slice > 0);
+                } else {
+                    wgmma<In::b_depth, In::a_depth>(sums[band], left, right);
+                }
             }
         }
         wgmma_commit();
+        if (turns) grant_turn(1 - warp / 4);
     }
 
     __device__ static void release(Shared& shared, int stage) {
@@ -223,18 +275,29 @@ __global__ void __launch_bounds__(Shape::threads, 1) IN_PAIRS
 #endif
 }
 
+inline int trial(const char* name, int otherwise) {
+    const char* value = getenv(name);
+    return value ? atoi(value) : otherwise;
+}
+
 // a and b are as stored: a is [m, k] and b [n, k] if their depth runs across, and else [k, m] and [k, n].
-template <Depth A, Depth B, class Epilogue>
+template <class In, class Epilogue>
 void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilogue, int splits = 1) {
-    using Shape = Kernel<Epilogue, A, B>;
+    using Shape = Kernel<In, Epilogue>;
     constexpr int halves = Epilogue::gated ? 2 : 1;
-    const Operand left(a, A == Depth::down), right(b, B == Depth::across);
-    const Problem p{.a = map_boxes(a, A == Depth::across ? tile_rows : stage_depth),
-                    .b = map_boxes(b, Shape::b_box_rows, 1, halves),
-                    .pairs_down = int(ceil_div(left.rows(), 2 * tile_rows)),
-                    .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
-                    .splits = splits,
-                    .steps = int(ceil_div(left.cols(), stage_depth * splits))};
+    const Operand left(a, In::a_depth == Depth::down), right(b, In::b_depth == Depth::across);
+    Problem p{.a = map_boxes(a, Shape::a_box_rows),
+              .a_scaling = a.scaling,
+              .b_scaling = b.scaling,
+              .pairs_down = int(ceil_div(left.rows(), 2 * tile_rows)),
+              .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
+              .splits = splits,
+              .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits)),
+              .period = trial("MM_PERIOD", 2), .turns = trial("MM_TURNS", 0), .skew = trial("MM_SKEW", 0)};
+    for (int half = 0; half < halves; ++half) {
+        const Tensor part = b.row_range(half * b.rows / halves, b.rows / halves);
+        p.b[half] = Epilogue::run > 2 ? map_dealt_rows(part, Epilogue::run) : map_boxes(part, Shape::b_box_rows);
+    }
     launch_overlapped(matmul_kernel<Shape, Epilogue>, 2 * std::min(queue.multiprocessors / 2, p.pairs()),
                       Shape::threads, sizeof(typename Shape::Shared), queue, p, epilogue);
 }

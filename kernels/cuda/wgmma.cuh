@@ -1,7 +1,8 @@
-// Hopper's warpgroup matrix instruction: 64 rows by N columns by 16 deep, asynchronous, BF16 into FP32.
+// Hopper's warpgroup matrix instruction: 64 rows by N columns by 32 bytes deep, asynchronous, into FP32.
 #pragma once
 
 #include "kernels/cuda/fragments.cuh"
+#include "kernels/tensor.h"
 
 // Names an operand in shared memory. One whose depth runs down its rows also needs the distance between
 // panels.
@@ -19,7 +20,7 @@ __device__ __forceinline__ uint64_t advance(uint64_t descriptor, uint32_t bytes)
 // Which way the summed index of an operand runs in shared memory.
 enum class Depth { across, down };
 
-// From one 16-deep slice of a matrix of `Rows` rows to the `slice`-th.
+// From one instruction's slice of a matrix of `Rows` rows to the `slice`-th.
 template <Depth Direction, int Rows>
 __device__ __forceinline__ constexpr uint32_t slice_offset(int slice) {
     if (Direction == Depth::down) return slice * 16 * panel_row_bytes;
@@ -62,9 +63,11 @@ __device__ __forceinline__ void pin(Value (&values)[Count]) {
 #define BIND_64 BIND_32, BIND_16(32), BIND_16(48)
 #define BIND_96 BIND_64, BIND_16(64), BIND_16(80)
 #define BIND_100 BIND_96, BIND_4(96)
+#define BITS(TYPE) "n"(TYPE == Type::e4m3 ? 4 : 5), "n"(TYPE == Type::e4m3 ? 3 : 2)
 
-// d = a b + (add ? d : 0), with a in shared memory or in four registers. I0 to I6 number the inputs.
-#define DEFINE_WGMMA(N, COUNT, I0, I1, I2, I3, I4, I5, I6)                                                  \
+// d = a b + (add ? d : 0), with a in shared memory or in four registers. I0 to I9 number the inputs.
+// FP8 has no choice of layout: its depth runs across.
+#define DEFINE_WGMMA(N, COUNT, I0, I1, I2, I3, I4, I5, I6, I7, I8, I9)                                             \
     template <Depth B, Depth A = Depth::across>                                                             \
     __device__ __forceinline__ void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool add = true) {     \
         asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #I0 ", 0;"                                      \
@@ -79,12 +82,27 @@ __device__ __forceinline__ void pin(Value (&values)[Count]) {
                      "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", add, 1, 1, %" #I6 "; }"           \
                      : BIND_##COUNT                                                                         \
                      : "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B)));     \
+    }                                                                                                       \
+    template <Type A, Type B>                                                                               \
+    __device__ __forceinline__ void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool add = true) {     \
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #I0 ", 0;"                                      \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e%" #I3 "m%" #I4 ".e%" #I5 "m%" #I6    \
+                     " {" NAMES_##COUNT "}, %" #I1 ", %" #I2 ", add, 1, 1; }"                               \
+                     : BIND_##COUNT : "r"(int(add)), "l"(a), "l"(b), BITS(A), BITS(B));                     \
+    }                                                                                                       \
+    template <Type A, Type B>                                                                               \
+    __device__ __forceinline__ void wgmma(float (&d)[COUNT], const uint32_t* a, uint64_t b, bool add = true) { \
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #I0 ", 0;"                                      \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e%" #I6 "m%" #I7 ".e%" #I8 "m%" #I9    \
+                     " {" NAMES_##COUNT "}, {%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", add, 1, 1; }" \
+                     : BIND_##COUNT                                                                         \
+                     : "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), BITS(A), BITS(B)); \
     }
 
-DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
-DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
-DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
-DEFINE_WGMMA(200, 100, 100, 101, 102, 103, 104, 105, 106)
+DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41)
+DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73)
+DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105)
+DEFINE_WGMMA(200, 100, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109)
 // clang-format on
 
 // The warpgroup that only loads gives its registers to those that multiply.
