@@ -69,7 +69,7 @@ public:
                                          like(mlp.down.weight),
                                          like(mlp.down.bias)};
             mlp_forward(device, mlp, x, device.take(x, width));
-            mlp_backward(device, mlp, x, dx, gradients);
+            mlp_backward(device, mlp, x, {dx}, gradients);
         });
     }
 

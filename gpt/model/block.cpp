@@ -7,78 +7,102 @@ using namespace epilogue;
 void Block::forward(Tensor x, Tensor out, const Kept& kept) const {
     const Tensor mid = kept.mid ? kept.mid : out;
     attention_forward(x, mid, kept);
-    mlp_forward(device, mlp(kept), mid, out);
+    mlp_forward(mlp_device, mlp(kept), mid, out);
 }
 
 void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
     const Arena::Scope scope(device.arena);
     take_missing(kept, x);
+    const Tensor qkv = device.forward_weight(weights.qkv.weight, Role::in_weight, kept.qkv_weight);
+    const Tensor out = device.forward_weight(weights.out.weight, Role::out_weight, kept.out_weight);
+    const Tensor attended = either(kept.attended_fp8, kept.attended);
 
     device.run(norm.forward(weights.attention_norm, x, kept.normed));
-    device.run(Matmul{kept.normed, transposed(weights.qkv.weight), kept.qkv, Store{weights.qkv.bias}});
+    device.run(Matmul{kept.normed, transposed(qkv), kept.qkv, Store{weights.qkv.bias}});
     if (config.rotary()) device.run(rotary(kept));
     cache ? attend_to_cache(kept) : device.run(attention(kept));
-    device.run(Matmul{kept.attended, transposed(weights.out.weight), mid, Store{weights.out.bias, x}});
+    device.run(Matmul{attended, transposed(out), mid, Store{weights.out.bias, x}});
 }
 
-void Block::backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
-                     const BiasBelow& bias_below) const {
+void Block::backward(Tensor x, const ResidualGradient& residual, Tensor dmid_fp8, Kept kept,
+                     const Modules& gradients, const BiasBelow& bias_below) const {
     const Arena::Scope scope(device.arena);
     if (!kept.mid) {  // only x was kept; the MLP's backward recomputes what it needs by itself
         kept = keep(Recompute::mlp, x);
         attention_forward(x, kept.mid, kept);
     }
-    mlp_backward(device, mlp(kept), kept.mid, dx,
+    mlp_backward(mlp_device, mlp(kept), kept.mid, {residual.dx, residual.dout_fp8, dmid_fp8},
                  {gradients.mlp_norm, gradients.up, gradients.down.weight, gradients.out.bias});
-    attention_backward(x, dx, kept, gradients, bias_below);
+    attention_backward(x, {residual.dx, dmid_fp8, residual.dx_fp8}, kept, gradients, bias_below);
 }
 
-void Block::attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
-                               const BiasBelow& bias_below) const {
+void Block::attention_backward(Tensor x, const ResidualGradient& residual, Kept kept,
+                               const Modules& gradients, const BiasBelow& bias_below) const {
     recompute_missing(kept, x);
-    const int64_t q = config.query_width(), kv = config.kv_width();
-    const Tensor dattended = device.take(x, q), dqkv = device.take(x, q + 2 * kv), dnormed = kept.normed;
+    const Tensor qkv = device.backward_weight(weights.qkv.weight, Role::in_weight, kept.qkv_weight);
+    const Tensor out = device.backward_weight(weights.out.weight, Role::out_weight, kept.out_weight);
+    const Tensor attended = either(kept.attended_fp8, kept.attended), dmid = residual.dout();
+    const Tensor dattended = device.take(x, config.query_width());
+    const Tensor dnormed = kept.mid;  // which nothing reads by then
 
-    device.run(Matmul{transposed(dx), kept.attended, gradients.out.weight, Accumulate{}});
-    device.run(Matmul{dx, weights.out.weight, dattended, Store{}});
-    device.run(AttentionBackward{attention(kept), dattended, dqkv.col_range(0, q), dqkv.col_range(q, kv),
-                                 dqkv.col_range(q + kv, kv), take_statistics(x)});
-    if (config.rotary())
-        device.run(RotaryBackward{rotary(kept), dqkv.col_range(0, q + kv), gradients.query_norm.weight,
-                                  gradients.key_norm.weight});
+    device.run(Matmul{transposed(dmid), attended, gradients.out.weight, Accumulate{}});
+    device.run(Matmul{dmid, out, dattended, Store{}});
+    const Tensor dqkv = qkv_gradient(dattended, kept, gradients);
     device.run(Matmul{transposed(dqkv), kept.normed, gradients.qkv.weight, Accumulate{gradients.qkv.bias}});
-    device.run(Matmul{dqkv, weights.qkv.weight, dnormed, Store{}});
-    device.run(norm.backward(weights.attention_norm, x, dnormed, dx, gradients.attention_norm, bias_below()));
+    device.run(Matmul{dqkv, qkv, dnormed, Store{}});
+    device.run(norm.backward(weights.attention_norm, x, dnormed, residual.dx, gradients.attention_norm,
+                             bias_below(), residual.dx_fp8));
+}
+
+// Back through attention and the rotation. Whichever is the last to touch a part rounds it to FP8.
+Tensor Block::qkv_gradient(Tensor dattended, const Kept& kept, const Modules& gradients) const {
+    const int64_t q = config.query_width(), kv = config.kv_width();
+    const Tensor dqkv = device.take(dattended, q + 2 * kv, Role::dproduct), dqk = dqkv.col_range(0, q + kv);
+    const Tensor drotated = device.fp8() && config.rotary() ? device.take(dattended, q + kv) : dqk;
+
+    device.run(AttentionBackward{attention(kept), dattended, drotated.col_range(0, q),
+                                 drotated.col_range(q, kv), dqkv.col_range(q + kv, kv),
+                                 take_statistics(dattended)});
+    if (config.rotary())
+        device.run(RotaryBackward{rotary(kept), drotated, gradients.query_norm.weight,
+                                  gradients.key_norm.weight, device.fp8() ? dqk : Tensor{}});
+    return dqkv;
 }
 
 Kept Block::keep(Recompute mode, Tensor x) const {
     Kept kept;
     if (mode == Recompute::block) return kept;
     kept.qkv = device.take(x, config.qkv_width());
-    kept.attended = device.take(x, config.query_width());
-    kept.log_sums = take_statistics(x);
+    take_attended(kept, x);
     kept.mid = device.take(x, config.width);
     if (mode == Recompute::mlp) return kept;
-    kept.normed = device.take(x, config.width);
+    kept.normed = device.take(x, config.width, Role::input, Twinned::yes);
     if (config.qk_norm()) kept.rotated = device.take(x, config.qk_width());
-    kept.mlp = {device.take(x, config.width), device.take(x, config.hidden),
-                device.take(x, config.up_width())};
+    kept.qkv_weight = device.weight_room(weights.qkv.weight, Role::in_weight);
+    kept.out_weight = device.weight_room(weights.out.weight, Role::out_weight);
+    kept.mlp = mlp_keep(mlp_device, mlp(kept), x);
     return kept;
 }
 
+void Block::take_attended(Kept& kept, Tensor x) const {
+    kept.attended = device.take(x, config.query_width());
+    kept.attended_fp8 = device.take_fp8(x, config.query_width(), Role::inner);
+    kept.log_sums = take_statistics(x);
+}
+
 void Block::take_missing(Kept& kept, Tensor x) const {
-    if (!kept.normed) kept.normed = device.take(x, config.width);
+    if (!kept.normed) kept.normed = device.take(x, config.width, Role::input);
     if (!kept.qkv)
         kept.qkv = device.take(x, config.qkv_width());
     else if (config.qk_norm() && !kept.rotated)
         kept.rotated = device.take(x, config.qk_width());
-    if (!kept.attended) kept.attended = device.take(x, config.query_width());
-    if (!kept.log_sums) kept.log_sums = take_statistics(x);
+    if (!kept.attended) take_attended(kept, x);
 }
 
 void Block::recompute_missing(Kept& kept, Tensor x) const {
     if (kept.normed) return;
-    kept.normed = kept.mid;  // which the MLP's backward was the last to read
+    // The MLP's backward was the last to read `mid`.
+    kept.normed = either(device.take_fp8(x, config.width, Role::input, Twinned::yes), kept.mid);
     take_missing(kept, x);
     device.run(norm.forward(weights.attention_norm, x, kept.normed));
     if (config.qk_norm()) device.run(rotary(kept));
@@ -113,7 +137,8 @@ Attention Block::attention(const Kept& kept) const {
             .head_size = config.head_size,
             .documents = sequences.documents,
             .out = kept.attended,
-            .log_sums = kept.log_sums};
+            .log_sums = kept.log_sums,
+            .out_fp8 = kept.attended_fp8};
 }
 
 void Block::attend_to_cache(const Kept& kept) const {

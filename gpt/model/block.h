@@ -22,13 +22,15 @@ struct Kept {
     Tensor log_sums;  // see Attention
     Tensor mid;       // [rows, width]: the residual stream between attention and the MLP
     Mlp::Kept mlp;
+
+    Tensor attended_fp8, qkv_weight, out_weight;  // FP8 only
 };
 
 // Gives the gradient of the bias that was last added to the block's input, which belongs to the block below.
 using BiasBelow = std::function<Tensor()>;
 
 struct Block {
-    Device device;
+    Device device, mlp_device;  // with attention's scalings, and the MLP's
     const Config& config;
     const Modules& weights;
     Sequences sequences;
@@ -43,16 +45,18 @@ struct Block {
     // `out` may be x.
     void forward(Tensor x, Tensor out, const Kept& kept = {}) const;
 
-    // `dx` arrives as the gradient of out, and leaves as that of x. A bias that is added to the residual
-    // stream gets its gradient free from the norm above it, so the down-projection's is left to the caller.
-    void backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
-                  const BiasBelow& bias_below) const;
+    // A bias that is added to the residual stream gets its gradient free from the norm above it, so the
+    // down-projection's is left to the caller. `dmid_fp8` is as in ResidualGradient, between the two halves.
+    void backward(Tensor x, const ResidualGradient& residual, Tensor dmid_fp8, Kept kept,
+                  const Modules& gradients, const BiasBelow& bias_below) const;
 
 private:
     void attention_forward(Tensor x, Tensor mid, Kept kept) const;
-    void attention_backward(Tensor x, Tensor dx, Kept kept, const Modules& gradients,
+    void attention_backward(Tensor x, const ResidualGradient& residual, Kept kept, const Modules& gradients,
                             const BiasBelow& bias_below) const;
+    Tensor qkv_gradient(Tensor dattended, const Kept& kept, const Modules& gradients) const;
     void attend_to_cache(const Kept& kept) const;
+    void take_attended(Kept& kept, Tensor x) const;
     void take_missing(Kept& kept, Tensor x) const;
     void recompute_missing(Kept& kept, Tensor x) const;
     Tensor take_statistics(Tensor x) const;

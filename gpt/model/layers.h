@@ -1,19 +1,8 @@
 // The two tiled layers, whose wide tensors exist for only one tile of rows at a time.
 #pragma once
 
+#include "gpt/model/device.h"
 #include "gpt/model/parameters.h"
-#include "kernels/arena.h"
-
-// Where a layer runs its ops and takes its scratch memory, all of which it gives back.
-struct Device {
-    Backend& backend;
-    Arena& arena;
-
-    void run(const Op& op) const { backend.run(op); }
-
-    // Room for one row of `cols` elements for each row of x, in x's type.
-    Tensor take(Tensor x, int64_t cols) const { return arena.take(x.type, x.rows, cols); }
-};
 
 // Makes the ops of a model's norms.
 struct Normalizer {
@@ -26,10 +15,10 @@ struct Normalizer {
 
     // Adds x's gradient to the residual stream's, `dx`, unless that is `dout` itself.
     NormBackward backward(const Module& norm, Tensor x, Tensor dout, Tensor dx, const Module& gradients,
-                          Tensor dx_sums) const {
+                          Tensor dx_sums, Tensor dx_fp8) const {
         const Tensor dresidual = dx.data == dout.data ? Tensor{} : dx;
-        return {kind,           epsilon, x, norm.weight, dout, dresidual, dx, gradients.weight,
-                gradients.bias, dx_sums};
+        return {kind,           epsilon, x,     norm.weight, dout, dresidual, dx, gradients.weight,
+                gradients.bias, dx_sums, dx_fp8};
     }
 };
 
@@ -40,11 +29,12 @@ struct Mlp {
     Normalizer normalizer;
     Activation activation;
     Module norm, up, down;
-    int64_t tile;  // the most rows at a time
+    int64_t tile;  // the most rows at a time, unless the activations are kept
 
     // Optional, for all rows: forward fills them, and backward uses them up instead of recomputing them.
     struct Kept {
         Tensor normed, hidden, slopes;
+        Tensor up, down;  // FP8 only: the rounded weights
     } kept = {};
 };
 
@@ -56,15 +46,32 @@ struct MlpGradients {
     Tensor dx_sums;  // optional
 };
 
+// Takes room for all that backward reads of a pass over x.
+Mlp::Kept mlp_keep(Device device, const Mlp& mlp, Tensor x);
+
 // `out` may be x.
 void mlp_forward(Device device, const Mlp& mlp, Tensor x, Tensor out);
 
-// `dx` arrives as the gradient of out, and leaves as that of x.
-void mlp_backward(Device device, const Mlp& mlp, Tensor x, Tensor dx, const MlpGradients& gradients);
+// The residual stream's gradient on its way through a layer. An FP8 layer's matmuls read a rounded copy, with
+// a twin, that the norm above it wrote. So this layer's norm writes one in turn, with the scale of the layer
+// below.
+struct ResidualGradient {
+    Tensor dx;             // arrives as the gradient of out, and leaves as that of x
+    Tensor dout_fp8 = {};  // if this layer is FP8
+    Tensor dx_fp8 = {};    // if the one below is; may share dout_fp8's memory
+
+    Tensor dout() const { return either(dout_fp8, dx); }
+    ResidualGradient row_range(int64_t first, int64_t count) const {
+        return {dx.row_range(first, count), dout_fp8.row_range(first, count), dx_fp8.row_range(first, count)};
+    }
+};
+
+void mlp_backward(Device device, const Mlp& mlp, Tensor x, const ResidualGradient& residual,
+                  const MlpGradients& gradients);
 
 // The logits and their cross-entropy, and in the same pass the gradients of `scale` * sum(losses).
 struct Head {
-    Tensor x;       // [rows, width]
+    Tensor x;       // [rows, width], taken as Role::input
     Tensor weight;  // [padded vocabulary, width]
     int64_t vocab;
     Tensor counted_rows;  // optional, I32 [1, count]: the only rows to compute; absent means all
@@ -74,15 +81,16 @@ struct Head {
 
     // Absent in evaluation.
     float scale = 1;      // 1 for the sum, 1 / count for the mean
-    Tensor dx = {};       // output, like x
+    Tensor dx = {};       // output, [rows, width]
     Tensor dweight = {};  // FP32, added to
 };
 
 void head_loss(Device device, const Head& head);
 
-// Tiles that cost no speed.
-int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden);
+// Tiles that cost no speed, for wide tensors of this type.
+int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden, Type type = Type::bf16);
 
 // `spare_bytes` is memory that the pass needs later anyway. If a larger tile fits it, that is a little
 // faster.
-int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes = 0);
+int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes = 0,
+                          Type type = Type::bf16);

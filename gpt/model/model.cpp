@@ -10,12 +10,12 @@ struct Model::Inputs {
 Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weights, int64_t context,
              Tiling tiling)
     : device_{backend, arena},
+      info_(backend.info()),
       config_(config),
       table_(config),
       type_(weights.type),
       context_(config.rotary() ? context : std::min(context, config.context)),
       tiling_(tiling) {
-    if (!tiling.mlp_tile) tiling_.mlp_tile = default_mlp_tile(backend.info(), config.hidden);
     for (const Stage& stage : table_.stages)
         weights_.push_back(
             table_.modules(int(weights_.size()), weights.col_range(stage.begin, stage.size())));
@@ -27,7 +27,7 @@ Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weight
     }
 }
 
-void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner) {
+void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner, const Scales& scales) {
     const Arena::Scope scope(device_.arena);
     const Inputs inputs = upload(batch);
     const int top = ParameterTable::head_stage(), bottom = table_.embedding_stage();
@@ -37,7 +37,7 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     std::vector<Tensor> stream = {embed(inputs.tokens, inputs.sequences.positions)};
     std::vector<Kept> kept;
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
-        const Block block = this->block(layer, inputs.sequences);
+        const Block block = this->block(layer, inputs.sequences, scales);
         owner.await_weights(table_.block_stage(layer));
         kept.push_back(block.keep(tiling_.recompute_of(layer), stream[layer]));
         stream.push_back(device_.take(stream[layer], config_.width));
@@ -60,24 +60,32 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     const Tensor dx = device_.take(stream.back(), config_.width);
     {
         const Arena::Scope head_scope(device_.arena);
+        const Device device = device_.with(scales.head());
         const int64_t attention_scratch =
             dx.rows * (config_.query_width() + config_.qkv_width()) * size_of(type_);
-        Head head = this->head(stream.back(), inputs, attention_scratch);
+        Head head = this->head(device, stream.back(), inputs, attention_scratch);
         head.scale = scale;
         head.dx = dx;
         head.dweight = config_.tied ? gradients[bottom].tokens.weight : gradients[top].head.weight;
-        head_loss(device_, head);
+        head_loss(device, head);
         add_losses(head.losses, loss_sum);
     }
+
+    // All FP8 layers read it from the same memory, each with its own scale.
+    const Tensor rounded = device_.with(scales.any()).take_fp8(dx, dx.cols, Role::dout, Twinned::yes);
+    const auto dx_for = [&](Scaling* layer) { return device_.with(layer).reuse_fp8(rounded, Role::dout); };
+    const auto dx_below = [&](int64_t layer) { return layer > 0 ? dx_for(scales.mlp(layer - 1)) : Tensor{}; };
     device_.run(normalizer(config_).backward(weights_[top].final_norm, stream.back(), dx, dx,
-                                             gradients[top].final_norm, open_below(top)));
+                                             gradients[top].final_norm, open_below(top),
+                                             dx_below(config_.layers)));
     owner.finish_gradients(top);
 
     for (int64_t layer = config_.layers - 1; layer >= 0; --layer) {
         const int stage = table_.block_stage(layer);
-        block(layer, inputs.sequences).backward(stream[layer], dx, kept[layer], gradients[stage], [&] {
-            return open_below(stage);
-        });
+        block(layer, inputs.sequences, scales)
+            .backward(stream[layer], {dx, dx_below(layer + 1), dx_below(layer)},
+                      dx_for(scales.attention(layer)), kept[layer], gradients[stage],
+                      [&] { return open_below(stage); });
         owner.finish_gradients(stage);
     }
 
@@ -109,7 +117,7 @@ Tensor Model::counted_losses(const Batch& batch) {
     const Inputs inputs = upload(batch);
     const Tensor x = embed(inputs.tokens, inputs.sequences.positions);
     for (int64_t layer = 0; layer < config_.layers; ++layer) block(layer, inputs.sequences).forward(x, x);
-    const Head head = this->head(x, inputs);
+    const Head head = this->head(device_, x, inputs);
     head_loss(device_, head);
     return head.losses;
 }
@@ -123,8 +131,8 @@ void Model::predict(Tensor tokens, Tensor positions, Tensor cache, Tensor logits
         block.cache = cache.row_range(layer * slots, slots);
         block.forward(x, x);
     }
-    device_.run(
-        Matmul{final_norm(x.row_range(x.rows - 1, 1)), transposed(head_weight()), logits, epilogue::Store{}});
+    device_.run(Matmul{final_norm(device_, x.row_range(x.rows - 1, 1)), transposed(head_weight()), logits,
+                       epilogue::Store{}});
 }
 
 Tensor Model::embed(Tensor tokens, Tensor positions) {
@@ -134,12 +142,23 @@ Tensor Model::embed(Tensor tokens, Tensor positions) {
     return x;
 }
 
-Block Model::block(int64_t layer, const Sequences& sequences) const {
-    return {device_, config_, weights_[table_.block_stage(layer)], sequences, angles_, tiling_.mlp_tile};
+static Type wide_type(Device device) { return device.fp8() ? Type::e4m3 : Type::bf16; }
+
+Block Model::block(int64_t layer, const Sequences& sequences, const Scales& scales) const {
+    const Device mlp = device_.with(scales.mlp(layer));
+    const int64_t tile =
+        tiling_.mlp_tile ? tiling_.mlp_tile : default_mlp_tile(info_, config_.hidden, wide_type(mlp));
+    return {device_.with(scales.attention(layer)),
+            mlp,
+            config_,
+            weights_[table_.block_stage(layer)],
+            sequences,
+            angles_,
+            tile};
 }
 
-Tensor Model::final_norm(Tensor x) {
-    const Tensor normed = device_.take(x, config_.width);
+Tensor Model::final_norm(Device device, Tensor x) {
+    const Tensor normed = device.take(x, config_.width, Role::input);
     device_.run(normalizer(config_).forward(weights_[ParameterTable::head_stage()].final_norm, x, normed));
     return normed;
 }
@@ -149,12 +168,13 @@ Tensor Model::head_weight() const {
                         : weights_[ParameterTable::head_stage()].head.weight;
 }
 
-Head Model::head(Tensor x, const Inputs& inputs, int64_t spare_bytes) {
-    const int64_t tile = tiling_.head_tile
-                             ? tiling_.head_tile
-                             : default_head_tile(device_.backend.info(), config_.padded_vocab(), spare_bytes);
+Head Model::head(Device device, Tensor x, const Inputs& inputs, int64_t spare_bytes) {
+    const int64_t tile =
+        tiling_.head_tile ? tiling_.head_tile
+                          : default_head_tile(info_, config_.padded_vocab(), spare_bytes, wide_type(device));
     const Tensor losses = device_.arena.take(Type::f32, 1, x.rows).col_range(0, inputs.targets.cols);
-    return {final_norm(x), head_weight(), config_.vocab, inputs.counted_rows, inputs.targets, losses, tile};
+    return {final_norm(device, x), head_weight(), config_.vocab, inputs.counted_rows,
+            inputs.targets,        losses,        tile};
 }
 
 void Model::add_losses(Tensor losses, Tensor loss_sum) const {

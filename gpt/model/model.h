@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpt/model/block.h"
+#include "gpt/model/scales.h"
 #include "gpt/model/staging.h"
 #include "gpt/text/batch.h"
 
@@ -49,8 +50,9 @@ public:
           Tiling tiling = {});
 
     // Adds the counted tokens' losses to `loss_sum`, FP32 [1, 1], and the gradient of `scale` times their sum
-    // to the owner's gradients.
-    void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner);
+    // to the owner's gradients. The layers that have scales multiply in FP8, which no other pass does.
+    void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner,
+               const Scales& scales = {});
 
     // These, like generation, await no weights: the compute stream must already be behind their last update.
     void evaluate(const Batch& batch, Tensor loss_sum);
@@ -71,13 +73,14 @@ private:
     Inputs upload(const Batch& batch);
     Tensor counted_losses(const Batch& batch);
     Tensor embed(Tensor tokens, Tensor positions);
-    Block block(int64_t layer, const Sequences& sequences) const;
-    Tensor final_norm(Tensor x);
+    Block block(int64_t layer, const Sequences& sequences, const Scales& scales = {}) const;
+    Tensor final_norm(Device device, Tensor x);
     Tensor head_weight() const;
-    Head head(Tensor x, const Inputs& inputs, int64_t spare_bytes = 0);
+    Head head(Device device, Tensor x, const Inputs& inputs, int64_t spare_bytes = 0);
     void add_losses(Tensor losses, Tensor loss_sum) const;
 
     Device device_;
+    DeviceInfo info_;
     Config config_;
     ParameterTable table_;
     Type type_;

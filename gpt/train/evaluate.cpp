@@ -19,7 +19,8 @@ std::vector<Number> sum_over_ranks(const std::vector<Number>& mine, const Ranks&
 // round of them, so that the device is seldom left waiting.
 Scores score_rows(Model& model, const Inputs& inputs, int64_t rows, int64_t batch, const Ranks& ranks) {
     constexpr int64_t round = 64;
-    const auto [backend, arena] = model.device();
+    Backend& backend = model.device().backend;
+    Arena& arena = model.device().arena;
     const Arena::Scope scope(arena);
     const Tensor loss_sum = arena.take(Type::f32, 1, 1);
 

@@ -13,8 +13,14 @@ OpenDevice::OpenDevice(const Options& options, const Ranks& ranks) {
             "FP32 runs only on the CPU: pass --device cpu, or --precision bf16");
     const CudaPath path = options.device == "cuda-portable" ? CudaPath::portable : CudaPath::fastest;
     backend = gpu ? open_cuda(ranks.gpu(), path) : open_cpu();
-    type = gpu || options.precision == "bf16" ? Type::bf16 : Type::f32;
-    say(ranks, concat("device: ", backend->info().name, ", ", type == Type::bf16 ? "BF16" : "FP32",
+    const bool fp8 = options.precision == "fp8" && options.command == Command::train;
+    require(!fp8 || backend->info().has_fp8, backend->info().name,
+            " has no FP8, which needs Ada, Hopper or later: pass --precision bf16");
+    type = gpu || options.precision == "bf16" || options.precision == "fp8" ? Type::bf16 : Type::f32;
+    say(ranks, concat("device: ", backend->info().name, ", ",
+                      fp8                  ? "FP8"
+                      : type == Type::bf16 ? "BF16"
+                                           : "FP32",
                       ranks.size() > 1 ? concat(", ", ranks.size(), " ranks") : ""));
 }
 

@@ -138,7 +138,8 @@ void declare_model(Flags& flags, Options& options) {
                "A tokenizer.json, its folder, or 'bytes' (default: the model's)");
     flags.choice("chat-template", "chatml, llama3, plain", options.chat_template, "Default: the tokenizer's");
     flags.choice("device", "cpu, cuda, cuda-portable", options.device, "Default: cuda if there is a GPU");
-    flags.choice("precision", "bf16, fp32", options.precision, "Default: bf16 on a GPU, fp32 on the CPU");
+    flags.choice("precision", "bf16, fp8, fp32", options.precision,
+                 "Default: bf16 on a GPU, fp32 on the CPU. fp8 is bf16 with FP8 matmuls in training");
 }
 
 void declare_text_field(Flags& flags, Options& options) {

@@ -55,6 +55,7 @@ struct Planner {
     const Rehearsal& between_steps;
     DeviceInfo device;
     Type type;
+    bool fp8;
     int ranks;
     int64_t device_room, host_room;  // for each rank
 
@@ -87,6 +88,7 @@ struct Planner {
                   std::max<int64_t>(1, std::llround(flags.bucket_mib * (1 << 18))),
                   flags.offload,
                   flags.offload_share};
+        plan.fp8 = fp8;
         // A single micro-batch has no sum to keep, so the ring costs it nothing.
         if (!flags.offload || flags.sum_on == "device" || (flags.sum_on.empty() && micro_batches > 1)) {
             const TrainingPlan whole{plan, measure(plan)};
@@ -144,6 +146,7 @@ TrainingPlan plan_training(const Options& options, const Inputs& inputs, const R
                           between_steps,
                           device,
                           type,
+                          options.precision == "fp8",
                           ranks.size(),
                           least_over_ranks(usable_bytes(device), ranks),
                           least_over_ranks(host_room, ranks)};

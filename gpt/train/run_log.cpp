@@ -66,6 +66,7 @@ void RunLog::step(const Progress& progress, const StepResult& result, double sec
     const double lr = recipe.adamw(progress.step).lr, speed = double(recipe.step_tokens) / seconds;
     const double mfu = speed * run_.config.training_flops(recipe.seq) / (peak_flops_ * ranks_.size());
     const char* skipped = !result.targets    ? "no targets"
+                          : result.misfit    ? "the FP8 scales did not settle"
                           : !result.finite() ? "the gradient is not finite"
                                              : nullptr;
 
@@ -74,11 +75,12 @@ void RunLog::step(const Progress& progress, const StepResult& result, double sec
         {"step", progress.step},         {"loss", result.loss},       {"lr", lr},
         {"grad_norm", result.grad_norm}, {"tokens_per_s", speed},     {"mfu", mfu},
         {"seconds", progress.seconds},   {"memory_gib", memory_gib_}, {"targets", result.targets}};
+    if (result.redone) line["redone"] = result.redone;
     if (skipped) line["skipped"] = skipped;
     write(line);
 
     const int64_t done = progress.step - start_.step, left = recipe.steps - progress.step;
-    if (done > 10 && left && !skipped && progress.seconds < last_shown_ + 1) return;
+    if (done > 10 && left && !skipped && !result.redone && progress.seconds < last_shown_ + 1) return;
     last_shown_ = progress.seconds;
     say(ranks_,
         concat("step ", progress.step, '/', recipe.steps, " | loss ", fixed(result.loss, 4), " | norm ",
@@ -86,6 +88,7 @@ void RunLog::step(const Progress& progress, const StepResult& result, double sec
                fixed(1000 * seconds, 1), " ms | ", std::llround(speed), " tokens/s | ",
                peak_flops_ > 0 ? fixed(100 * mfu, 1) + "% MFU | " : "",
                clock_time((progress.seconds - start_.seconds) / double(done) * double(left)), " left",
+               result.redone ? " | redone with new FP8 scales" : "",
                skipped ? concat(" | skipped: ", skipped) : ""));
 }
 

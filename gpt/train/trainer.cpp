@@ -1,32 +1,73 @@
 #include "gpt/train/trainer.h"
 
+// A tensor that saturates or underflows hides the true size of those computed from it, so scales can take a
+// few attempts to settle.
+constexpr int most_attempts = 10;
+
 Trainer::Trainer(Machine machine, Arenas& arenas, const Config& config, const Plan& plan)
     : machine_(machine),
       layout_(arenas, config, plan, machine.collectives.rank(), machine.collectives.size()),
       totals_(arenas.device.take(Type::f32, 1, 2)),
-      pinned_loss_(machine.device.allocate(sizeof(float), Memory::pinned)),
+      report_(machine.device.allocate(sizeof(Report), Memory::pinned)),
       model_(machine.device, arenas.device, config, layout_.weights, plan.context, plan.tiling),
       gradients_(machine, layout_, plan, squared_norm()),
-      optimizer_(machine, arenas.device, layout_, gradients_, model_.table()) {}
+      optimizer_(machine, arenas.device, layout_, gradients_, model_.table()) {
+    report() = {};
+    if (plan.fp8)
+        scales_ = Scales(model_.device(), config, machine.collectives.rank(), machine.collectives.size());
+}
 
 StepResult Trainer::step(const StepData& data, const AdamWSettings& settings, float clip) {
     if (!data.targets) return {};
+    if (scales_ && !calibrated_) calibrate(data);
+    for (int redone = 0;; ++redone) {
+        backward(data.micro_batches, data.targets);
+        const float grad_norm = optimizer_.step(settings, clip, squared_norm());
+        if (!report().misfit || redone + 1 == most_attempts)
+            return {data.targets, report().loss_sum / float(data.targets), grad_norm, redone,
+                    bool(report().misfit)};
+    }
+}
+
+// Queues everything up to the gradient's norm, the next scales and the report.
+void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
     Backend& device = machine_.device;
     device.run(Zero{totals_});
-    for (const Batch& batch : data.micro_batches) {
-        gradients_.begin_pass(&batch == &data.micro_batches.front(), &batch == &data.micro_batches.back());
-        model_.train(batch, 1.0f / float(data.targets), loss_sum(), *this);
+    for (const Batch& batch : micro_batches) {
+        gradients_.begin_pass(&batch == &micro_batches.front(), &batch == &micro_batches.back());
+        model_.train(batch, 1.0f / float(targets), loss_sum(), *this, scales_);
     }
     gradients_.measure();
 
     machine_.order(Stream::compute, Stream::collective);
     machine_.collectives.all_reduce(totals_);
+    if (scales_) machine_.collectives.all_gather(scales_.table());
     machine_.order(Stream::collective, Stream::compute);
 
-    const Tensor loss{pinned_loss_.get(), Type::f32, 1, 1};
-    device.copy(loss, loss_sum());
-    const float grad_norm = optimizer_.step(settings, clip, squared_norm());
-    return {data.targets, *loss.as<float>() / float(data.targets), grad_norm};
+    device.copy({&report().loss_sum, Type::f32, 1, 1}, loss_sum());
+    if (!scales_) return;
+    const Rescale rescale = scales_.rescale(squared_norm());
+    device.run(rescale);
+    device.copy({&report().misfit, Type::i32, 1, 1}, rescale.misfit);
+}
+
+// Redoing the step would find the first scales too, but one micro-batch costs less.
+void Trainer::calibrate(const StepData& data) {
+    for (int attempt = 0; attempt < most_attempts && !calibrated_; ++attempt) {
+        backward(std::span(data.micro_batches).first(1), data.targets);
+        machine_.device.finish(machine_.device.record());
+        calibrated_ = !report().misfit;
+    }
+    calibrated_ = true;
+}
+
+std::vector<float> Trainer::fp8_peaks() const {
+    return calibrated_ ? scales_.peaks(machine_.device) : std::vector<float>();
+}
+
+void Trainer::load_fp8_peaks(const std::vector<float>& peaks) {
+    calibrated_ = scales_ && std::ssize(peaks) == scales_.count();
+    if (calibrated_) scales_.load(machine_.device, peaks);
 }
 
 Tensor Trainer::open_gradients(int stage) {

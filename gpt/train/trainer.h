@@ -12,6 +12,8 @@ struct StepData {
 struct StepResult {
     int64_t targets = 0;
     float loss = 0, grad_norm = 0;  // of the whole step, and the same on every rank
+    int redone = 0;                 // times, because it did not fit its FP8 scales
+    bool misfit = false;            // and it still does not
 
     bool finite() const { return std::isfinite(grad_norm); }
 };
@@ -27,10 +29,25 @@ public:
     // Waits for the last update.
     Model& updated_model();
 
+    // What a checkpoint keeps of the FP8 scales: empty outside FP8. Given none, the next step calibrates
+    // them.
+    std::vector<float> fp8_peaks() const;
+    void load_fp8_peaks(const std::vector<float>& peaks);
+
     Optimizer& optimizer() { return optimizer_; }
     const Layout& layout() const { return layout_; }
 
 private:
+    // What the host learns of an attempt at a step, in pinned memory.
+    struct Report {
+        float loss_sum;
+        int32_t misfit;
+    };
+
+    void backward(std::span<const Batch> micro_batches, int64_t targets);
+    void calibrate(const StepData& data);
+    Report& report() const { return *reinterpret_cast<Report*>(report_.get()); }
+
     void await_weights(int stage) override { optimizer_.await(stage); }
     Tensor open_gradients(int stage) override;
     void finish_gradients(int stage) override { gradients_.finish(stage); }
@@ -40,7 +57,9 @@ private:
     Machine machine_;
     Layout layout_;
     Tensor totals_;  // FP32 [1, 2], side by side so that one collective sums both
-    Allocation pinned_loss_;
+    Allocation report_;
+    Scales scales_;
+    bool calibrated_ = false;
     Model model_;
     Gradients gradients_;
     Optimizer optimizer_;

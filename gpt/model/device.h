@@ -1,0 +1,73 @@
+// Where a layer runs its ops and takes its scratch memory, and the types that its matmuls' operands get.
+//
+// This is all that a layer knows of FP8. Without `scalings`, every operand is in the compute type.
+#pragma once
+
+#include "kernels/arena.h"
+
+// The matmul operands of a layer, each with its own scale. Attention and the MLP both multiply a normed
+// `input` by one weight, turn the product into `inner`, and multiply that by another.
+enum class Role : uint8_t { input, in_weight, inner, slopes, out_weight, scaled_input, dout, dproduct };
+constexpr int role_count = 8;
+
+constexpr Type fp8_type(Role role) { return role >= Role::dout ? Type::e5m2 : Type::e4m3; }
+
+enum class Twinned : bool { no, yes };
+
+inline Tensor either(Tensor preferred, Tensor otherwise) { return preferred ? preferred : otherwise; }
+
+struct Device {
+    Backend& backend;
+    Arena& arena;
+    Scaling* scalings = nullptr;  // the layer's own, by Role
+
+    Device with(Scaling* layer_scalings) const { return {backend, arena, layer_scalings}; }
+    bool fp8() const { return scalings != nullptr; }
+    void run(const Op& op) const { backend.run(op); }
+
+    // Room for one row of `cols` elements for each row of x, in x's type.
+    Tensor take(Tensor x, int64_t cols) const { return arena.take(x.type, x.rows, cols); }
+
+    // The same, for a matmul's operand.
+    Tensor take(Tensor x, int64_t cols, Role role, Twinned twin = Twinned::no) const {
+        return fp8() ? take_fp8(x, cols, role, twin) : take(x, cols);
+    }
+
+    // The next two are absent outside FP8.
+    Tensor take_fp8(Tensor x, int64_t cols, Role role, Twinned twin = Twinned::no) const {
+        if (!fp8()) return {};
+        Tensor room = arena.take(fp8_type(role), x.rows, cols);
+        if (twin == Twinned::yes) {
+            room.twin_stride = round_up(x.rows, 128);
+            room.twin_data = arena.take(room.type, cols, room.twin_stride).data;
+        }
+        return reuse_fp8(room, role);
+    }
+
+    // An FP8 tensor's memory in another role.
+    Tensor reuse_fp8(Tensor room, Role role) const {
+        if (!fp8()) return {};
+        room.type = fp8_type(role), room.scaling = scalings + int(role);
+        return room;
+    }
+
+    // Weights have no lasting FP8 copy. Each is rounded just before use, unless forward did so into room that
+    // is `kept` for backward, which needs the twin.
+    Tensor weight_room(Tensor weight, Role role) const {
+        return take_fp8(weight, weight.cols, role, Twinned::yes);
+    }
+
+    Tensor forward_weight(Tensor weight, Role role, Tensor kept = {}) const {
+        return round_into(kept ? kept : take_fp8(weight, weight.cols, role), weight);
+    }
+
+    Tensor backward_weight(Tensor weight, Role role, Tensor kept = {}) const {
+        return kept ? kept : round_into(weight_room(weight, role), weight);
+    }
+
+private:
+    Tensor round_into(Tensor room, Tensor weight) const {
+        if (room) run(CopyRows{weight, room});
+        return either(room, weight);
+    }
+};

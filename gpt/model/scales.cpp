@@ -1,0 +1,39 @@
+#include "gpt/model/scales.h"
+
+#include "kernels/rescale.h"
+
+static Type type_at(int64_t index) { return fp8_type(Role(index % role_count)); }
+
+Scales::Scales(Device device, const Config& config, int rank, int ranks)
+    : layers_(config.layers), rank_(rank) {
+    for (const auto& [name, size] : {std::pair{"width", config.width},
+                                     {"MLP width", config.hidden},
+                                     {"query width", config.query_width()},
+                                     {"key width", config.kv_width()}})
+        require(size % 16 == 0, "FP8 needs widths that 16 divides, and this model's ", name, " is ", size,
+                ": pass --precision bf16");
+    const int64_t count = (2 * layers_ + 1) * role_count;
+    table_ = device.arena.take(Type::f32, ranks, 2 * count);
+    types_ = device.arena.take(Type::i32, 1, count);
+    peaks_ = device.arena.take(Type::f32, 1, count);
+    misfit_ = device.arena.take(Type::i32, 1, 1);
+    load(device.backend, std::vector<float>(count));
+}
+
+std::vector<float> Scales::peaks(Backend& backend) const {
+    std::vector<float> peaks(count());
+    if (peaks_) backend.copy({peaks.data(), Type::f32, 1, count()}, peaks_);
+    backend.finish(backend.record());
+    return peaks;
+}
+
+void Scales::load(Backend& backend, std::vector<float> peaks) const {
+    std::vector<int32_t> types(count());
+    std::vector<Scaling> table(table_.rows * count());
+    for (int64_t i = 0; i < count(); ++i) types[i] = int32_t(type_at(i));
+    for (int64_t i = 0; i < std::ssize(table); ++i) table[i] = {scale_for(peaks[i % count()], type_at(i)), 0};
+    backend.copy(table_, {table.data(), Type::f32, table_.rows, table_.cols});
+    backend.copy(types_, {types.data(), Type::i32, 1, count()});
+    backend.copy(peaks_, {peaks.data(), Type::f32, 1, count()});
+    backend.finish(backend.record());
+}
