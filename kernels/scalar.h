@@ -93,14 +93,15 @@ inline float exponential(float x) {
     return x < -87 ? 0 : series * power;
 }
 
-HOST_DEVICE float sigmoid(float x) {
+// sigmoid(2 x), which spares the GPU a multiplication.
+HOST_DEVICE float sigmoid_of_twice(float x) {
 #ifdef __CUDA_ARCH__
     // One special-function instruction, where an exponential and a division take two.
     float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x));
     return 0.5f * tanh + 0.5f;
 #else
-    return 1.0f / (1.0f + exponential(-x));
+    return 1.0f / (1.0f + exponential(-2 * x));
 #endif
 }
 
@@ -116,13 +117,13 @@ struct Activated {
 
 HOST_DEVICE Activated activate(Activation activation, float x, float gated = 0) {
     switch (activation) {
-    case Activation::gelu: {  // the tanh form, as x * sigmoid(linear x + cubic x^3)
-        constexpr float linear = 1.5957691216f, cubic = 0.044715f * linear;
-        const float gate = sigmoid(x * (linear + cubic * x * x)), value = x * gate;
-        return {value, gate + (value - value * gate) * (linear + 3 * cubic * x * x), 0};
+    case Activation::gelu: {  // the tanh form, as x * sigmoid(2 (linear x + cubic x^3))
+        constexpr float linear = 0.7978845608f, cubic = 0.044715f * linear;
+        const float square = x * x, gate = sigmoid_of_twice(x * (linear + cubic * square)), value = x * gate;
+        return {value, gate + (value - value * gate) * (2 * linear + 6 * cubic * square), 0};
     }
     case Activation::swiglu: {
-        const float gate = sigmoid(x), swish = x * gate;
+        const float gate = sigmoid_of_twice(0.5f * x), swish = x * gate;
         return {swish * gated, (gate + swish - swish * gate) * gated, swish};
     }
     default:

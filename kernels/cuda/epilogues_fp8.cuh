@@ -122,8 +122,8 @@ struct TimesSlopesFp8 : Epilogue {
 #pragma unroll
                     for (int j = 0; j < 4; ++j) {
                         y[j] *= sums[part / Halves][run_element<run>(nth, half, 4 * word + j)] * factor;
-                        carried.largest = fmaxf(carried.largest, fabsf(y[j]));
                     }
+                    carried.largest = fmaxf(carried.largest, largest_of(y[0], y[1], y[2], y[3]));
                     bytes.words[word] = pack_fp8<Type::e5m2>(y[0], y[1], y[2], y[3]);
                 }
                 out.store(bytes, tile, tile.thread_row(part / Halves, half), nth, part % Halves);

@@ -28,11 +28,13 @@ __device__ __forceinline__ uint32_t pack_fp8(float a, float b, float c, float d)
 }
 
 // The first or second pair of a word of E4M3.
-__device__ __forceinline__ float2 unpack_e4m3(uint32_t word, int pair) {
+__device__ __forceinline__ __half2 e4m3_halves(uint32_t word, int pair) {
     uint32_t halves = 0;
     FP8_ASM("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(word >> 16 * pair)));
-    return __half22float2(reinterpret_cast<const __half2&>(halves));
+    return reinterpret_cast<const __half2&>(halves);
 }
+
+__device__ __forceinline__ float2 unpack_e4m3(uint32_t word, int pair) { return __half22float2(e4m3_halves(word, pair)); }
 
 __device__ __forceinline__ float scale_of(const Scaling* scaling) { return scaling ? scaling->scale : 1; }
 
@@ -44,6 +46,10 @@ __device__ __forceinline__ void raise_largest(Scaling* scaling, float magnitude)
     if (bits > __ldcg(largest)) atomicMax(largest, bits);
 }
 
+__device__ __forceinline__ float largest_of(float a, float b, float c, float d) {
+    return fmaxf(fmaxf(fabsf(a), fabsf(b)), fmaxf(fabsf(c), fabsf(d)));
+}
+
 // Rounds a thread's values for one tensor, and remembers the largest until `report`.
 template <Type Fp8>
 class Rounder {
@@ -51,7 +57,7 @@ public:
     __device__ explicit Rounder(Scaling* scaling) : scaling_(scaling), scale_(scale_of(scaling)) {}
 
     __device__ uint32_t operator()(float a, float b, float c, float d) {
-        largest_ = fmaxf(fmaxf(largest_, fmaxf(fabsf(a), fabsf(b))), fmaxf(fabsf(c), fabsf(d)));
+        largest_ = fmaxf(largest_, largest_of(a, b, c, d));
         return pack_fp8<Fp8>(a * scale_, b * scale_, c * scale_, d * scale_);
     }
     __device__ void report() const { raise_largest(scaling_, largest_); }

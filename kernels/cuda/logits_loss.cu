@@ -6,22 +6,22 @@
 // the target's entry is set to -others. Nothing cancels, however sure the model is.
 #include "kernels/cuda/cublas.cuh"
 #include "kernels/cuda/fused_matmul.cuh"
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/logits_loss.cuh"
 
 using namespace fused;
 
 namespace {
 
 struct Head {
-    Rows<BF16> x, weight, dlogits;
+    Rows<BF16> x, weight, dlogits;  // `softmax` needs only the last
     const int32_t* targets;
     float *losses, *row_scales;
     int rows, width, vocab, padded_vocab;
     float scale;
 
     explicit Head(const LogitsLoss& op)
-        : x(op.x),
-          weight(op.weight),
+        : x(is_fp8(op.x.type) ? Tensor{} : op.x),
+          weight(is_fp8(op.x.type) ? Tensor{} : op.weight),
           dlogits(op.dlogits),
           targets(op.targets.as<int32_t>()),
           losses(op.losses.as<float>()),
@@ -79,17 +79,6 @@ struct Head {
         const float own = expf(target_logit - top);
         if (threadIdx.x == 0) finish(row, top - target_logit + log1pf(own - 1 + others), own, others);
     }
-
-    __device__ static float block_max(float value) {
-        __shared__ float by_warp[warp_lanes];
-        for (int distance = warp_lanes / 2; distance > 0; distance /= 2) {
-            value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
-        }
-        if (lane_index() == 0) by_warp[threadIdx.x / warp_lanes] = value;
-        __syncthreads();
-        for (int warp = 0; warp < blockDim.x / warp_lanes; ++warp) value = fmaxf(value, by_warp[warp]);
-        return value;
-    }
 };
 
 constexpr int block_warps = 32;
@@ -109,11 +98,12 @@ __global__ void target_logits_kernel(const Head head) {
 
 template <bool Stores>
 struct Exponentials : Epilogue {
+    static constexpr int store_slots = 4;
     CUtensorMap out;
     Head head;
     float* partial_sums;  // [tiles across, rows]
 
-    __device__ void start(Sums<cols>& sums, Tile tile, Patches<Exponentials>&) const {
+    __device__ void start(auto& sums, Tile tile, auto&) const {
 #pragma unroll
         for (int band = 0; band < bands; ++band) {
             const float target_logit[2] = {head.losses[row(tile, band, 0)], head.losses[row(tile, band, 1)]};
@@ -122,7 +112,7 @@ struct Exponentials : Epilogue {
         }
     }
 
-    __device__ void finish(Sums<cols>& sums, Tile tile, Patches<Exponentials>& patches) const {
+    __device__ void finish(auto& sums, Tile tile, auto& patches) const {
 #pragma unroll
         for (int band = 0; band < bands; ++band) {
             const int target[2] = {head.targets[row(tile, band, 0)] - tile.col,
@@ -198,39 +188,33 @@ __global__ void __launch_bounds__(block_warps* warp_lanes)
 
 void launch_fused(const Queue& queue, const LogitsLoss& op) {
     const int tiles_across = ceil_div(op.weight.rows, Epilogue::cols);
-    const int64_t most_rows = Queue::workspace_bytes / sizeof(float) / tiles_across;
     float* const partial_sums = static_cast<float*>(queue.workspace);
-
-    for (int64_t first = 0; first < op.x.rows; first += most_rows) {
-        const int64_t rows = std::min(most_rows, op.x.rows - first);
-        const LogitsLoss part{op.x.row_range(first, rows),
-                              op.weight,
-                              op.targets.col_range(first, rows),
-                              op.vocab,
-                              op.scale,
-                              op.losses.col_range(first, rows),
-                              op.dlogits.row_range(first, rows),
-                              op.row_scales.col_range(first, rows)};
+    in_lots(op, tiles_across * sizeof(float), [&](const LogitsLoss& part) {
+        const int64_t rows = part.x.rows;
         const Head head(part);
         launch_overlapped(target_logits_kernel, ceil_div(rows * warp_lanes, block_threads), block_threads, 0,
                           queue, head);
         const auto multiply = [&](const auto& epilogue) {
-            launch_matmul<Depth::across, Depth::across>(queue, part.x, op.weight, epilogue);
+            launch_matmul<Bf16Inputs<Depth::across, Depth::across>>(queue, part.x, op.weight, epilogue);
         };
         const CUtensorMap out = map_boxes(part.dlogits, warp_rows);
         op.row_scales ? multiply(Exponentials<true>{{}, out, head, partial_sums})
                       : multiply(Exponentials<false>{{}, out, head, partial_sums});
         launch_overlapped(finish_kernel, ceil_div(rows, warp_lanes), block_warps * warp_lanes, 0, queue, head,
                           partial_sums, tiles_across);
-    }
+    });
 }
 
 }  // namespace
 
+void launch_plain(const Queue& queue, const LogitsLoss& op) {
+    queue.cublas->multiply(queue.stream, op.x, transposed(op.weight), op.dlogits);
+    launch_kernel(softmax_kernel, op.x.rows, block_warps * warp_lanes, 0, queue, Head(op));
+}
+
 void launch(const Queue& queue, const LogitsLoss& op) {
     if (op.x.rows == 0) return;
     require_packs(op.x, op.weight, op.dlogits);
-    if (queue.hopper) return launch_fused(queue, op);
-    queue.cublas->multiply(queue.stream, op.x, transposed(op.weight), op.dlogits);
-    launch_kernel(softmax_kernel, op.x.rows, block_warps * warp_lanes, 0, queue, Head(op));
+    if (is_fp8(op.x.type)) return launch_fp8(queue, op);
+    queue.hopper ? launch_fused(queue, op) : launch_plain(queue, op);
 }
