@@ -23,6 +23,7 @@ public:
         return tensor;
     }
 
+    bool only_counts() const { return !memory_; }
     int64_t used() const { return used_; }
     int64_t peak() const { return peak_; }
 

@@ -22,7 +22,8 @@ struct DeviceInfo {
     std::string name;
     bool is_gpu = false;
     double peak_flops = 0;        // dense BF16; zero if unknown
-    int64_t free_bytes = 0;       // what `allocate` could have when the back end opened
+    int64_t total_bytes = 0;      // what one program could have, its context included
+    int64_t free_bytes = 0;       // what `allocate` could have now
     int64_t workspace_bytes = 0;  // device memory that the back end holds for itself
     bool has_fp8 = true;          // the CPU emulates it
 };
@@ -61,6 +62,9 @@ std::unique_ptr<Backend> open_cpu();
 // `portable` runs the kernels for Ampere and Ada even where Hopper's own would work.
 enum class CudaPath : uint8_t { fastest, portable };
 
-// Zero without a driver, and in a build without CUDA.
+// Zero without a driver, and in a build without CUDA. Fails if the driver is too old.
 int cuda_device_count();
+
+// What is known of a card without opening it, which leaves out the free and the workspace's bytes.
+DeviceInfo describe_cuda(int device = 0);
 std::unique_ptr<Backend> open_cuda(int device = 0, CudaPath path = CudaPath::fastest);

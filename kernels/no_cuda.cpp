@@ -3,6 +3,8 @@
 
 int cuda_device_count() { return 0; }
 
+DeviceInfo describe_cuda(int /*device*/) { fail("internal error: a card without a GPU back end"); }
+
 std::unique_ptr<Backend> open_cuda(int /*device*/, CudaPath /*path*/) {
     fail("this build has no GPU support: install the CUDA Toolkit and run make again, or pass --device cpu");
 }

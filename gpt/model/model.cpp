@@ -19,9 +19,9 @@ Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weight
     for (const Stage& stage : table_.stages)
         weights_.push_back(
             table_.modules(int(weights_.size()), weights.col_range(stage.begin, stage.size())));
-    if (config.rotary()) {
+    if (config.rotary()) angles_ = arena.take(Type::f32, context, config.head_size);
+    if (angles_ && !arena.only_counts()) {  // the planner makes hundreds of models
         std::vector<float> angles = rotary_angles(config, context);
-        angles_ = arena.take(Type::f32, context, config.head_size);
         backend.copy(angles_, {angles.data(), Type::f32, context, config.head_size});
         backend.finish(backend.record());
     }

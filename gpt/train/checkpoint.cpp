@@ -83,6 +83,7 @@ void write_checkpoint(const fs::path& folder, const RunIdentity& run, const Prog
     json record = {{"version", format_version}, {"progress", progress},
                    {"recipe", run.recipe},      {"config", json::parse(config_json(run.config))},
                    {"data", run.data},          {"date", run.date}};
+    if (!run.plan.empty()) record["plan"] = json::parse(run.plan);
     for (size_t kind = 0; kind < state.size(); ++kind)
         record["checksums"][state_names[kind]] = written[kind].get();
     const std::string rest = record.dump(1).substr(1) + "\n";
@@ -110,10 +111,11 @@ Checkpoint parse_checkpoint(std::string_view text, const fs::path& folder) {
             for (const auto& [key, value] : record.at(part).items())
                 if (value.is_number_float() && blank.at(part).value(key, json()).is_number_integer())
                     fail_damaged(path, "a count is not a whole number");
-        Checkpoint checkpoint{folder,
-                              {parse_config(record.at("config").dump(), path.string()), record.at("recipe"),
-                               record.at("data"), record.value("date", "")},
-                              record.at("progress")};
+        Checkpoint checkpoint{
+            folder,
+            {parse_config(record.at("config").dump(), path.string()), record.at("recipe"), record.at("data"),
+             record.value("date", ""), record.value("plan", json()).dump()},
+            record.at("progress")};
         for (size_t kind = 0; kind < state_names.size(); ++kind)
             checkpoint.checksums[kind] = record.at("checksums").at(state_names[kind]);
         const Recipe& recipe = checkpoint.run.recipe;

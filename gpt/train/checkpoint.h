@@ -1,5 +1,5 @@
 // A checkpoint is a folder with a safetensors file for each kind of state, by parameter name, and a
-// checkpoint.json with everything else. Nothing in it depends on the device, the ranks or the plan.
+// checkpoint.json with everything else. Any device, ranks and plan can resume it.
 #pragma once
 
 #include "gpt/files.h"
@@ -17,8 +17,9 @@ struct Progress {
 struct RunIdentity {
     Config config;
     Recipe recipe;
-    std::string data;  // the fingerprint of the rows trained on
-    std::string date;  // of the run's start, which a chat template may have written into those rows
+    std::string data;       // the fingerprint of the rows trained on
+    std::string date;       // of the run's start, which a chat template may have written into those rows
+    std::string plan = {};  // JSON from `saved_plan`; a resumed run may change it, and old ones have none
 };
 
 struct Checkpoint {

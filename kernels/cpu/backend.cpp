@@ -76,10 +76,10 @@ private:
     }};
 };
 
-int64_t available_memory() {
+int64_t memory_in_meminfo(const std::string& label) {
     std::ifstream meminfo("/proc/meminfo");
     std::string word;
-    while (meminfo >> word && word != "MemAvailable:") continue;
+    while (meminfo >> word && word != label) continue;
     int64_t kib = 0;
     meminfo >> kib;
     // A container may allow less. Without a limit, the file is missing or says "max".
@@ -102,7 +102,8 @@ public:
     DeviceInfo info() const override {
         const int threads = omp_get_max_threads();
         return {.name = concat("CPU, ", threads, threads == 1 ? " thread" : " threads"),
-                .free_bytes = free_bytes_};
+                .total_bytes = memory_in_meminfo("MemTotal:"),
+                .free_bytes = memory_in_meminfo("MemAvailable:")};
     }
 
     Allocation allocate(int64_t bytes, Memory /*where*/) override {
@@ -166,7 +167,6 @@ private:
     using Workers = std::array<Worker, stream_count - 1>;
     std::shared_ptr<Workers> workers_ = std::make_shared<Workers>();
     Workspace workspace_;
-    int64_t free_bytes_ = available_memory();
 };
 
 }  // namespace

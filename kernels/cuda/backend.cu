@@ -38,6 +38,14 @@ int64_t free_device_bytes() {
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
+cudaDeviceProp usable_card(int device) {
+    cudaDeviceProp card{};
+    check(cudaGetDeviceProperties(&card, device), "looking at the GPU");
+    require(card.major >= 8, card.name, " has compute capability ", card.major, ".", card.minor,
+            ", and BF16 needs 8.0 (Ampere) or later; use a newer card, or --device cpu");
+    return card;
+}
+
 __global__ void empty_kernel() {}
 
 bool build_suits_current_card() {
@@ -49,10 +57,7 @@ bool build_suits_current_card() {
 class CudaBackend final : public Backend {
 public:
     CudaBackend(int device, CudaPath path) : device_(device) {
-        cudaDeviceProp card{};
-        check(cudaGetDeviceProperties(&card, device), "looking at the GPU");
-        require(card.major >= 8, card.name, " has compute capability ", card.major, ".", card.minor,
-                ", and BF16 needs 8.0 (Ampere) or later; use a newer card, or --device cpu");
+        const cudaDeviceProp card = usable_card(device);
         select_device();
         require(build_suits_current_card(), "this build has no code for ", card.name,
                 "; run make on this machine, or make ARCHS=all");
@@ -82,15 +87,16 @@ public:
                           .counters = is_compute ? counters : nullptr};
         }
         check(cudaMemsetAsync(counters, 0, counter_bytes, queue(Stream::compute).stream), "clearing memory");
-        info_ = {.name = card.name,
-                 .is_gpu = true,
-                 .peak_flops = peak_flops(card.name),
-                 .free_bytes = free_device_bytes(),
-                 .workspace_bytes = own_bytes,
-                 .has_fp8 = 10 * card.major + card.minor >= 89};
+        info_ = describe_cuda(device);
+        info_.workspace_bytes = own_bytes;
     }
 
-    DeviceInfo info() const override { return info_; }
+    DeviceInfo info() const override {
+        select_device();
+        DeviceInfo now = info_;
+        now.free_bytes = free_device_bytes();
+        return now;
+    }
 
     Allocation allocate(int64_t bytes, Memory where) override {
         select_device();
@@ -103,7 +109,7 @@ public:
             require(!pinned, "cannot pin ", gibibytes(bytes),
                     " of host memory; free some, or use more machines");
             fail("the GPU has ", gibibytes(free_device_bytes()), " free, and ", gibibytes(bytes),
-                 " more are needed; stop other programs on it, or lower --batch");
+                 " more are needed; stop other programs on it, or lower --memory");
         }
         check(status, "allocating memory");
         return {static_cast<std::byte*>(memory), pinned ? cudaFreeHost : cudaFree};
@@ -196,13 +202,26 @@ const Queue& cuda_queue(Backend& backend, Stream stream) {
 }
 
 int cuda_device_count() {
-    int count = 0;
+    int driver = 0, count = 0;
+    cudaDriverGetVersion(&driver);  // zero without one
+    require(!driver || driver / 1000 >= CUDART_VERSION / 1000, "the NVIDIA driver runs CUDA ", driver / 1000,
+            ".", driver % 1000 / 10, ", and this build needs CUDA ", CUDART_VERSION / 1000,
+            "; install driver 580 or later, or use --device cpu");
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
+DeviceInfo describe_cuda(int device) {
+    const cudaDeviceProp card = usable_card(device);
+    return {.name = card.name,
+            .is_gpu = true,
+            .peak_flops = peak_flops(card.name),
+            .total_bytes = int64_t(card.totalGlobalMem),
+            .has_fp8 = 10 * card.major + card.minor >= 89};
+}
+
 std::unique_ptr<Backend> open_cuda(int device, CudaPath path) {
-    int count = 0;
-    const cudaError_t status = cudaGetDeviceCount(&count);
+    int count = cuda_device_count();
+    const cudaError_t status = cudaGetDeviceCount(&count);  // says why there is none
     require(status == cudaSuccess, "no GPU can be used (", cudaGetErrorString(status),
             "); install an NVIDIA driver for CUDA ", CUDART_VERSION / 1000, ", or use --device cpu");
     require(device < count, "GPU ", device, " was asked for, but only ", count,
