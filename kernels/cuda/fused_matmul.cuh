@@ -204,19 +204,20 @@ private:
 
     __device__ static void multiply_promoting(Shared& shared, const Problem& p, Cursor<stages>& at,
                                               float (&sums)[Epilogue::cols / 2], float unscale, int warp) {
-        Sums recent;
 #pragma unroll 1
-        for (int step = 0; step < p.steps;) {
-            const int begin = step, end = min(step + p.period, p.steps);
-#pragma unroll 1
-            do {
+        for (int first = 0; first < p.steps; first += p.period) {
+            Sums recent;
+            const auto step = [&](bool add) {
                 shared.ring.await_data(at);
-                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, step > begin, p.turns);
+                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, add, p.turns);
                 wgmma_wait<0>();
                 pin(recent);
                 release(shared, at.slot);
                 at.step();
-            } while (++step < end);
+            };
+            step(false);
+#pragma unroll 1
+            for (int left = min(p.period, p.steps - first); left > 1; --left) step(true);
 #pragma unroll
             for (int i = 0; i < Epilogue::cols / 2; ++i) sums[i] += recent[0][i] * unscale;
         }
