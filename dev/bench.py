@@ -1,4 +1,4 @@
-"""Times GPT-2 124M and its layers on the GPU beside PyTorch, and prints two Markdown tables.
+"""Times GPT-2 124M and its layers on the GPU beside PyTorch, and prints Markdown tables.
 
 `make bench` builds what this needs and runs it. A step's speed is the median after two warm-up steps.
 """
@@ -17,9 +17,16 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTORCH = [sys.executable, str(ROOT / "dev/compare/pytorch_gpu.py")]
-STEPS = 6
+STEPS = 5
 LAYERS = """head 65536 768 50257 0  mlp 65536 768 0
-            attention 64 12 1024 64  attention 64 6 1024 128  attention 2 12 32768 64"""
+            attention 64 12 1024 64  attention 64 6 1024 128  attention 2 12 32768 64
+            fp8  head 65536 768 50257 0  mlp 65536 768 0"""
+GPT2 = "--model gpt2-124m -b 64 -d 524288"
+LARGER = [
+    "--model gpt2-1.5b -b 16 -d 131072 --memory 45",
+    "--model qwen2.5-0.5b -b 32 -d 524288 --recompute none",
+    "--model qwen2.5-1.5b -b 32 -d 524288 --recompute none",
+]
 
 
 def print_steps(name: str, command: list[str]) -> None:
@@ -34,16 +41,16 @@ def print_steps(name: str, command: list[str]) -> None:
     print(f"| {name} | {speed:,.0f} | {steps[-1]['memory_gib']:.2f} | {steps[0]['ended']:.1f} |", flush=True)
 
 
-def compare_steps(with_pytorch: bool) -> None:
+def compare_steps(with_pytorch: bool, with_larger: bool) -> None:
     print("| Trainer | Tokens/s | GiB | Seconds to the end of step 1 |\n|---|---|---|---|")
+    runs = [f"{GPT2} --recompute {mode} --precision {p}" for p in ("fp8", "bf16") for mode in ("none", "mlp", "block")]
+    runs += [f"{flags} --precision fp8" for flags in LARGER if with_larger]
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(50257, size=STEPS * 2**19 + 1, dtype="<u2"))
-        flags = f"--model gpt2-124m --device cuda -b 64 -t 1024 -d 524288 -x {STEPS} -v 0".split()
-        ours = [str(ROOT / "train_gpt"), "--train", str(tokens), *flags]
-        print_steps("train_gpt", ours)
-        for mode in "none", "block":
-            print_steps(f"train_gpt `--recompute {mode}`", [*ours, "--recompute", mode])
+        common = f"--device cuda --optimizer adamw -t 1024 -x {STEPS} -v 0".split()
+        for flags in runs:
+            print_steps(f"`{flags}`", [str(ROOT / "train_gpt"), "--train", str(tokens), *common, *flags.split()])
     if with_pytorch:
         print_steps("PyTorch, compiled", [*PYTORCH, "step", "--steps", str(STEPS)])
 
@@ -53,13 +60,14 @@ def compare_layers(with_pytorch: bool) -> None:
     lines = subprocess.check_output([*PYTORCH, "layers"], text=True).splitlines() if with_pytorch else []
     theirs = {line["name"]: f"{line['ms']:.3f} | {line['gib']:.2f}" for line in map(json.loads, lines)}
     print("\n| Layer | ms | Extra GiB | PyTorch ms | PyTorch GiB |\n|---|---|---|---|---|")
-    for name, ms, gib in re.findall(r"(.+?) +([\d.]+) ms ([\d.]+) GiB", ours):
-        print(f"| {name} | {ms} | {gib} | {theirs.get(name, '|')} |")
+    for name, ms, gib in re.findall(r"(.+?) +([\d.]+) ms, floor +[\d.]+ +([\d.]+) GiB", ours):
+        print(f"| {name} | {ms} | {gib} | {theirs.get(name.removesuffix(' fp8'), '|')} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-pytorch", dest="with_pytorch", action="store_false")
-    with_pytorch = parser.parse_args().with_pytorch
-    compare_steps(with_pytorch)
-    compare_layers(with_pytorch)
+    parser.add_argument("--larger", action="store_true", help="also time three larger models; needs 100 GiB")
+    args = parser.parse_args()
+    compare_steps(args.with_pytorch, args.larger)
+    compare_layers(args.with_pytorch)

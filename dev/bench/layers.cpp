@@ -1,11 +1,12 @@
 // Times layers and whole passes on the GPU, with random inputs.
 //
-//   bench [--ops] [--portable] CASE...        --ops adds a table of where the time goes
+//   bench [--ops] [--portable] CASE...        --ops adds each op's time and its floor
 //
 //   head ROWS WIDTH VOCAB TILE
 //   mlp ROWS WIDTH TILE
 //   attention SEQUENCES HEADS LENGTH HEAD_SIZE
 //   pass PRESET BATCH LENGTH none|mlp|block   one micro-batch, forward and backward
+//   bf16|fp8                                  the precision of the cases that follow
 //
 // A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
 #include <deque>
@@ -28,22 +29,28 @@ public:
         noise_ = upload(values);
     }
 
+    bool fp8 = false;
+
     void head(int64_t rows, int64_t width, int64_t vocab, int64_t tile) {
         const Arena::Scope scope(arena_);
-        const Tensor weight = normal(round_up(vocab, 128), width, 0.02f);
-        Head head{normal(rows, width),
+        const Scales scales = scales_for(find_preset("tiny").value());
+        const Device device = Device{*gpu_, arena_}.with(scales.head());
+        const Tensor weight = normal(round_up(vocab, 128), width, 0.02f), x = normal(rows, width);
+        Head head{device.take(x, width, Role::input),
                   weight,
                   vocab,
                   {},
                   upload(tokens(rows, vocab)),
                   arena_.take(Type::f32, 1, rows),
-                  tile ? tile : default_head_tile(gpu_->info(), weight.rows)};
+                  tile ? tile : default_head_tile(gpu_->info(), weight.rows, 0, wide_type())};
+        const auto fill_input = [&] { device.run(CopyRows{x, head.x}); };
         const std::string name = concat("head ", rows, "x", width, "x", weight.rows);
-        report(name + " without gradients", [&](Device device) { head_loss(device, head); });
-        report(name, [&](Device device) {
-            head.dx = device.take(head.x, width);
-            device.run(Zero{head.dweight = device.arena.take(Type::f32, weight.rows, width)});
-            head_loss(device, head);
+        if (!fp8)
+            report(name + " without gradients", scales, fill_input, [&](Device on) { head_loss(on, head); });
+        report(name, scales, fill_input, [&](Device on) {
+            head.dx = on.take(x, width);
+            on.run(Zero{head.dweight = on.arena.take(Type::f32, weight.rows, width)});
+            head_loss(on.with(scales.head()), head);
         });
     }
 
@@ -58,9 +65,22 @@ public:
                       {normal(1, width), normal(1, width, 0.02f)},
                       module(4 * width, width),
                       module(width, 4 * width),
-                      tile ? tile : default_mlp_tile(gpu_->info(), 4 * width)};
+                      tile ? tile : default_mlp_tile(gpu_->info(), 4 * width, wide_type())};
         const Tensor x = normal(rows, width), dx = normal(rows, width);
-        report(concat("mlp ", rows, "x", width), [&](Device device) {
+
+        // In FP8 the norm of the layer above rounds the output's gradient, and this one's rounds the input's.
+        const Scales scales = scales_for(find_preset("tiny").value());
+        const Device own = Device{*gpu_, arena_}.with(scales.mlp(1)), below = own.with(scales.mlp(0));
+        const ResidualGradient residual{dx, own.take_fp8(dx, width, Role::dout, Twinned::yes),
+                                        below.take_fp8(dx, width, Role::dout, Twinned::yes)};
+        const Tensor dout = normal(rows, width);
+        const auto fill_input = [&] {
+            own.run(Zero{dx});
+            const Module unused{arena_.take(Type::f32, 1, width), arena_.take(Type::f32, 1, width)};
+            own.run(mlp.normalizer.backward(mlp.norm, x, dout, dx, unused, {}, residual.dout_fp8));
+        };
+        report(concat("mlp ", rows, "x", width), scales, fill_input, [&](Device on) {
+            const Device device = on.with(own.scalings);
             const auto like = [&](Tensor weight) {
                 return device.arena.take(Type::f32, weight.rows, weight.cols);
             };
@@ -69,7 +89,7 @@ public:
                                          like(mlp.down.weight),
                                          like(mlp.down.bias)};
             mlp_forward(device, mlp, x, device.take(x, width));
-            mlp_backward(device, mlp, x, {dx}, gradients);
+            mlp_backward(device, mlp, x, residual, gradients);
         });
     }
 
@@ -82,8 +102,10 @@ public:
         const Attention forward{matrix(), matrix(), matrix(), length, head_size, {}, matrix(), statistics()};
         const AttentionBackward backward{forward, matrix(), matrix(), matrix(), matrix(), statistics()};
         const std::string name = concat("attention ", sequences, "x", heads, "x", length, "x", head_size);
-        report(name + " forward", [&](Device device) { device.run(forward); });
-        report(name + " backward", [&](Device device) { device.run(backward); });
+        report(
+            name + " forward", {}, [] {}, [&](Device device) { device.run(forward); });
+        report(
+            name + " backward", {}, [] {}, [&](Device device) { device.run(backward); });
     }
 
     void pass(const std::string& preset, int64_t rows, int64_t length, const std::string& recompute) {
@@ -92,7 +114,15 @@ public:
         config.context = std::max(config.context, length);
         const ParameterTable table(config);
         const Tensor weights = arena_.take(Type::bf16, 1, table.size());
-        upload_values(*gpu_, random_values(table, 0), weights);
+        gpu_->run(Zero{weights});
+        for (const Parameter& parameter : table.parameters) {  // the host would take seconds to draw them
+            const Arena::Scope scratch(arena_);
+            const Tensor values = weights.col_range(parameter.offset, parameter.size());
+            gpu_->run(CopyRows{parameter.init_mean == 0
+                                   ? normal(1, values.cols, 0.02f)
+                                   : upload(std::vector(values.cols, parameter.init_mean)),
+                               values});
+        }
         stages_ = table.stages;
         gpu_->run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
 
@@ -102,16 +132,34 @@ public:
             {"none", Recompute::none}, {"mlp", Recompute::mlp}, {"block", Recompute::block}};
         const Tensor loss_sum = arena_.take(Type::f32, 1, 1);
         Model model(profiler_, arena_, config, weights, length, {modes.at(recompute)});
-        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute), "",
-             [&] { model.train(batch, 1 / float(rows * length), loss_sum, *this); });
+        const Scales scales = scales_for(config);
+        const auto train = [&] { model.train(batch, 1 / float(rows * length), loss_sum, *this, scales); };
+        calibrate(scales, train);
+        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", train);
     }
 
 private:
-    void report(const std::string& name, const std::function<void(Device)>& layer) {
+    Type wide_type() const { return fp8 ? Type::e4m3 : Type::bf16; }
+    Scales scales_for(const Config& config) { return fp8 ? Scales({*gpu_, arena_}, config) : Scales(); }
+
+    // Operands that round to zero would draw less power, and so run faster than real ones.
+    void calibrate(const Scales& scales, const std::function<void()>& work) {
+        for (int round = 0; round < (scales ? 4 : 1); ++round) {
+            const Arena::Scope scope(arena_);
+            work();
+            if (scales) gpu_->run(scales.rescale(upload(std::vector{0.0f})));
+        }
+    }
+
+    void report(const std::string& name, const Scales& scales, const std::function<void()>& fill_input,
+                const std::function<void(Device)>& layer) {
         IdleBackend idle(gpu_->info());
         Arena counter;
         layer({idle, counter});
-        time(name, concat(std::fixed, std::setprecision(3), double(counter.peak()) / (1 << 30), " GiB"), [&] {
+        calibrate(scales, [&] { fill_input(), layer({*gpu_, arena_}); });
+        const std::string memory =
+            concat(std::fixed, std::setprecision(3), double(counter.peak()) / (1 << 30), " GiB");
+        time(name + (scales ? " fp8" : ""), memory, [&] {
             const Arena::Scope scope(arena_);
             layer({profiler_, arena_});
         });
@@ -127,8 +175,12 @@ private:
             std::ranges::sort(seconds);
             return seconds[(repeats - 1) / 2];
         };
+        if (getenv("BENCH_SMALL")) return;  // TEMPORARY
         const int repeats = std::max(3, int(0.25 / median_of(2)));
-        std::printf("%-48s %8.3f ms %s\n", name.c_str(), 1e3 * median_of(repeats), memory.c_str());
+        profiler_.take_floor();
+        const double seconds = median_of(repeats), floor = profiler_.take_floor() / repeats;
+        std::printf("%-50s %8.3f ms, floor %7.3f  %s\n", name.c_str(), 1e3 * seconds, 1e3 * floor,
+                    memory.c_str());
         if (shows_ops_) {
             work();  // keeps the queue full when timing starts
             profiler_.start();
@@ -174,7 +226,7 @@ private:
     static constexpr int64_t noise_size = 1 << 21;
     std::unique_ptr<Backend> gpu_;
     Profiler profiler_{*gpu_};
-    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
+    Arena arena_{*gpu_, getenv("BENCH_SMALL") ? int64_t(3) << 30 : gpu_->info().free_bytes / 10 * 9};
     bool shows_ops_;
     std::mt19937 random_;
     Tensor noise_, gradients_;
@@ -197,7 +249,12 @@ int main(int argc, char** argv) try {
     Bench bench(portable ? CudaPath::portable : CudaPath::fastest, shows_ops);
     do {  // braces, unlike parentheses, take their arguments in order
         const std::string kind = word();
-        if (kind == "head") {
+        if (kind == "bf16" || kind == "fp8") {
+            bench.fp8 = kind == "fp8";
+        } else if (kind == "set") {  // TEMPORARY
+            const std::string name = word(), value = word();
+            setenv(name.c_str(), value.c_str(), 1), std::printf("## %s=%s\n", name.c_str(), value.c_str());
+        } else if (kind == "head") {
             std::apply(&Bench::head, std::tuple{&bench, number(), number(), number(), number()});
         } else if (kind == "mlp") {
             std::apply(&Bench::mlp, std::tuple{&bench, number(), number(), number()});

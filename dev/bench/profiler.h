@@ -1,51 +1,54 @@
-// A back end that times every op of another, and prints them by kind and shape, dearest first.
+// A back end that times every op of another, and prints them by kind and shape, furthest from its floor
+// first.
 #pragma once
 
 #include <algorithm>
 #include <cstdio>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "dev/forwarding_backend.h"
+#include "kernels/work.h"
 
-// What an op is, and the least that it must compute or move.
-struct Cost {
-    std::string name;
-    double flops = 0, bytes = 0;
-};
+// What an H200 sustains on large matmuls and copies. An op's floor is its work at these rates.
+constexpr double bf16_flops_per_second = 686e12, fp8_flops_per_second = 1286e12, bytes_per_second = 4.2e12;
 
-inline Cost cost(const Matmul& op) {
+inline std::string name_of(const Matmul& op) {
     const char* const epilogues[] = {"store", "accumulate", "activate", "times slopes"};
     std::string name = concat("matmul ", op.a.rows(), "x", op.b.cols(), "x", op.a.cols(), " ",
                               epilogues[op.epilogue.index()]);
-    if (const auto* store = std::get_if<epilogue::Store>(&op.epilogue); store && store->residual)
-        name += " + residual";
-    if (const auto* sum = std::get_if<epilogue::Accumulate>(&op.epilogue); sum && sum->bias_gradient)
-        name += " + bias";
-    if (const auto* active = std::get_if<epilogue::Activate>(&op.epilogue); active && active->slopes)
-        name += " + slopes";
-    return {name, 2.0 * double(op.a.rows() * op.b.cols()) * double(op.a.cols())};
+    const auto* store = std::get_if<epilogue::Store>(&op.epilogue);
+    const auto* sum = std::get_if<epilogue::Accumulate>(&op.epilogue);
+    const auto* active = std::get_if<epilogue::Activate>(&op.epilogue);
+    if (store && store->residual) name += " + residual";
+    if (sum && sum->bias_gradient) name += " + bias";
+    if (active && active->slopes) name += " + slopes";
+    return name;
 }
 
-inline Cost cost(const LogitsLoss& op) {
-    return {concat("logits and loss ", op.x.rows), 2.0 * double(op.x.rows) * double(op.weight.size())};
+inline std::string name_of(const LogitsLoss& op) { return concat("logits and loss ", op.x.rows); }
+inline std::string name_of(const Attention&) { return "attention"; }
+inline std::string name_of(const AttentionBackward&) { return "attention backward"; }
+inline std::string name_of(const Norm& op) {
+    return concat("norm ", op.x.rows, op.out.twin() ? " + twin" : "");
 }
-inline Cost cost(const Attention& op) { return {"attention", 2.0 * double(op.q.size()) * double(op.length)}; }
-inline Cost cost(const AttentionBackward& op) { return {"attention backward", 2.5 * cost(op.forward).flops}; }
-inline Cost cost(const Norm& op) { return {concat("norm ", op.x.rows), 0, 2.0 * double(op.x.bytes())}; }
-inline Cost cost(const NormBackward& op) {
-    return {concat("norm backward ", op.x.rows), 0, double(3 * op.x.bytes() + op.dresidual.bytes())};
-}
-inline Cost cost(const Rotary& op) { return {"rotary", 0, 2.0 * double(op.x.bytes())}; }
-inline Cost cost(const RotaryBackward& op) {
-    return {"rotary backward", 0, (op.dquery_gain ? 3.0 : 2.0) * double(op.dx.bytes())};
-}
-inline Cost cost(const Embed& op) { return {"embed", 0, 2.0 * double(op.out.bytes())}; }
-inline Cost cost(const EmbedBackward& op) { return {"embed backward", 0, double(op.dout.bytes())}; }
-inline Cost cost(const CopyRows& op) { return {"copy rows", 0, double(op.from.bytes() + op.to.bytes())}; }
-template <class Other>
-Cost cost(const Other&) {
-    return {"other"};
+inline std::string name_of(const NormBackward& op) { return concat("norm backward ", op.x.rows); }
+inline std::string name_of(const Rotary&) { return "rotary"; }
+inline std::string name_of(const RotaryBackward&) { return "rotary backward"; }
+inline std::string name_of(const Embed&) { return "embed"; }
+inline std::string name_of(const EmbedBackward&) { return "embed backward"; }
+inline std::string name_of(const CopyRows& op) { return op.scales ? "scale rows" : "copy rows"; }
+inline std::string name_of(const auto&) { return "other"; }
+
+inline bool multiplies_fp8(const Matmul& op) { return is_fp8(op.a.values.type); }
+inline bool multiplies_fp8(const LogitsLoss& op) { return is_fp8(op.x.type); }
+inline bool multiplies_fp8(const auto&) { return false; }
+
+inline double floor_seconds(const auto& op) {
+    const Work work = work_of(op);
+    return work.flops / (multiplies_fp8(op) ? fp8_flops_per_second : bf16_flops_per_second) +
+           work.bytes / bytes_per_second;
 }
 
 class Profiler : public ForwardingBackend {
@@ -54,28 +57,28 @@ public:
 
     void start() { last_ = record(Stream::compute); }
 
+    // The sum of the floors of the ops since the last call, in seconds.
+    double take_floor() { return std::exchange(floor_seconds_, 0); }
+
     // Times are for one of `repeats` equal runs since `start`.
     void print(int repeats) {
         struct Line {
-            Cost sum;
             int calls = 0;
-            double seconds = 0;
+            double ms = 0, floor_ms = 0;
         };
         std::map<std::string, Line> by_name;
         for (const Timing& timing : timings_) {
-            Line& line = by_name[timing.cost.name];
-            line.sum = {timing.cost.name, line.sum.flops + timing.cost.flops,
-                        line.sum.bytes + timing.cost.bytes};
+            Line& line = by_name[timing.name];
             line.calls += 1;
-            line.seconds += seconds_between(timing.begin, timing.end);
+            line.ms += 1e3 * seconds_between(timing.begin, timing.end) / repeats;
+            line.floor_ms += 1e3 * timing.floor_seconds / repeats;
         }
-        std::multimap<double, Line, std::greater<>> by_time;
-        for (const auto& [name, line] : by_name) by_time.emplace(line.seconds, line);
-        for (const auto& [seconds, line] : by_time) {
-            std::printf("    %-46s %4d calls %8.3f ms %7.1f %s\n", line.sum.name.c_str(),
-                        line.calls / repeats, 1e3 * seconds / repeats,
-                        (line.sum.flops + line.sum.bytes) / seconds / 1e12,
-                        line.sum.flops > 0 ? "TFLOP/s" : "TB/s");
+        std::vector<std::pair<std::string, Line>> lines(by_name.begin(), by_name.end());
+        std::ranges::sort(lines, {},
+                          [](const auto& named) { return named.second.floor_ms - named.second.ms; });
+        for (const auto& [name, line] : lines) {
+            std::printf("    %-46s %4d calls %8.3f ms, floor %7.3f\n", name.c_str(), line.calls / repeats,
+                        line.ms, line.floor_ms);
         }
         timings_.clear();
         last_ = {};
@@ -83,17 +86,22 @@ public:
 
     void run(const Op& op, Stream stream) override {
         ForwardingBackend::run(op, stream);
+        const double floor = std::visit([](const auto& kind) { return floor_seconds(kind); }, op);
+        floor_seconds_ += floor;
         if (!last_) return;
         const Event end = record(stream);
-        timings_.push_back({std::visit([](const auto& kind) { return cost(kind); }, op), last_, end});
+        timings_.push_back(
+            {std::visit([](const auto& kind) { return name_of(kind); }, op), floor, last_, end});
         last_ = end;
     }
 
 private:
     struct Timing {
-        Cost cost;
+        std::string name;
+        double floor_seconds;
         Event begin, end;
     };
+    double floor_seconds_ = 0;
     Event last_;
     std::vector<Timing> timings_;
 };
