@@ -82,7 +82,8 @@ struct ByteRows {
     __device__ Bytes<Run>* find(Tile tile, int row, int nth, int half = 0) const {
         const int col = tile.col + run_start<Run>();
         unsigned char* const first = data + row * stride + half * cols + col;
-        return row < rows && 4 * Run * nth < cols - col ? reinterpret_cast<Bytes<Run>*>(first) + 4 * nth : nullptr;
+        return row < rows && 4 * Run * nth < cols - col ? reinterpret_cast<Bytes<Run>*>(first) + 4 * nth
+                                                        : nullptr;
     }
 
     template <int Run>

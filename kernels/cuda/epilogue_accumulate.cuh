@@ -23,7 +23,8 @@ struct Accumulate : Epilogue {
     __device__ void start(auto& sums, Tile, auto&) const { clear(sums); }
 
     __device__ void finish(auto& sums, Tile tile, auto&) const {
-        volatile unsigned* const turn = turns + turns_per_tile * tile.number + tile.row % tile_rows / warp_rows;
+        volatile unsigned* const turn =
+            turns + turns_per_tile * tile.number + tile.row % tile_rows / warp_rows;
         if (tile.split > 0) {
             while (*turn != tile.split) __nanosleep(64);
             __threadfence();
@@ -32,7 +33,8 @@ struct Accumulate : Epilogue {
             add_flipped(sums[0], tile);
         } else {
 #pragma unroll
-            for (int nth = 0; nth < 2 * std::size(sums); ++nth) add_row(sums[nth / 2], tile, nth / 2, nth % 2);
+            for (int nth = 0; nth < 2 * std::size(sums); ++nth)
+                add_row(sums[nth / 2], tile, nth / 2, nth % 2);
         }
         if (splits > 1) {
             __threadfence();
@@ -42,7 +44,8 @@ struct Accumulate : Epilogue {
     }
 
     __device__ void add_row(const float* sums, Tile tile, int band, int half) const {
-        const int row = Order == RowOrder::plain ? tile.thread_row(band, half) : tile.row + 2 * fragment_row(0) + half;
+        const int row =
+            Order == RowOrder::plain ? tile.thread_row(band, half) : tile.row + 2 * fragment_row(0) + half;
         const int col = tile.col + thread_col();
         if (row >= out.rows) return;
         float* const to = static_cast<float*>(out.data) + row * out.stride + col;
@@ -51,7 +54,8 @@ struct Accumulate : Epilogue {
             if (fragment_col(i) < int(out.cols) - col) add_pair(to + fragment_col(i), sums[i], sums[i + 1]);
         }
         if constexpr (WithBias) {
-            if (col == 0) atomicAdd(bias_gradient + row, sums[Epilogue::cols / 2 + 2 * half] * scale_of(b_scaling));
+            if (col == 0)
+                atomicAdd(bias_gradient + row, sums[Epilogue::cols / 2 + 2 * half] * scale_of(b_scaling));
         }
     }
 

@@ -15,9 +15,7 @@ struct Activate : Epilogue {
     CUtensorMap out, slopes;
     Bias bias;
 
-    __device__ void start(auto& sums, Tile tile, auto&) const {
-        bias.fill<1 + gated>(sums, tile);
-    }
+    __device__ void start(auto& sums, Tile tile, auto&) const { bias.fill<1 + gated>(sums, tile); }
 
     __device__ void finish(auto& sums, Tile tile, auto& patches) const {
         constexpr int outputs = cols / (gated ? 4 : 2);
@@ -76,7 +74,8 @@ struct Combine : Epilogue {
             for (int i = 0; i < patch_pairs; ++i) {
                 const float* x = sums[nth / Halves % bands] + nth / Halves / bands * patch_values + 2 * i;
                 const float2 y = unpack_pair(pairs[i]);
-                pairs[i] = Multiply ? pack_pair(x[0] * y.x, x[1] * y.y) : pack_pair(x[0] * tile.unscale + y.x, x[1] * tile.unscale + y.y);
+                pairs[i] = Multiply ? pack_pair(x[0] * y.x, x[1] * y.y)
+                                    : pack_pair(x[0] * tile.unscale + y.x, x[1] * tile.unscale + y.y);
             }
             patches.store(out, box(tile, nth), pairs);
             if (const int next = nth + load_slots; next < total)

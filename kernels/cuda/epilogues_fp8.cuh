@@ -1,4 +1,5 @@
-// The epilogues that write FP8. Their b arrives shuffled, so that a thread holds runs of neighbouring columns.
+// The epilogues that write FP8. Their b arrives shuffled, so that a thread holds runs of neighbouring
+// columns.
 #pragma once
 
 #include "kernels/cuda/epilogue.cuh"
@@ -16,7 +17,8 @@ struct ActivateFp8 : Epilogue {
     struct Carried {
         Rounder<Type::e4m3> round_values, round_slopes;
 
-        __device__ Carried(const ActivateFp8& to) : round_values(to.out.scaling), round_slopes(to.slopes.scaling) {}
+        __device__ Carried(const ActivateFp8& to)
+            : round_values(to.out.scaling), round_slopes(to.slopes.scaling) {}
         __device__ void end() const {
             round_values.report();
             if (WithSlopes) round_slopes.report();
@@ -44,10 +46,11 @@ struct ActivateFp8 : Epilogue {
                     }
                     values.words[word] = carried.round_values(y[0].value, y[1].value, y[2].value, y[3].value);
                     if (WithSlopes)
-                        own_slopes.words[word] = carried.round_slopes(y[0].slope, y[1].slope, y[2].slope, y[3].slope);
+                        own_slopes.words[word] =
+                            carried.round_slopes(y[0].slope, y[1].slope, y[2].slope, y[3].slope);
                     if (WithSlopes && gated) {
-                        gated_slopes.words[word] =
-                            carried.round_slopes(y[0].gated_slope, y[1].gated_slope, y[2].gated_slope, y[3].gated_slope);
+                        gated_slopes.words[word] = carried.round_slopes(y[0].gated_slope, y[1].gated_slope,
+                                                                        y[2].gated_slope, y[3].gated_slope);
                     }
                 }
                 out.store(values, tile, row, nth);
@@ -72,7 +75,9 @@ struct TimesSlopesFp8 : Epilogue {
         Part first;
 
         __device__ Carried(const TimesSlopesFp8& to)
-            : out_scale(scale_of(to.out.scaling)), slopes_scale(scale_of(to.slopes.scaling)), scaling(to.out.scaling) {}
+            : out_scale(scale_of(to.out.scaling)),
+              slopes_scale(scale_of(to.slopes.scaling)),
+              scaling(to.out.scaling) {}
         __device__ void end() const { raise_largest(scaling, largest / out_scale); }
     };
 
@@ -81,7 +86,8 @@ struct TimesSlopesFp8 : Epilogue {
 #pragma unroll
         for (int i = 0; i < 2 * runs; ++i) {
             const int half = i / runs, nth = i % runs;
-            visit(half, nth, slopes.find<run>(tile, tile.thread_row(part / Halves, half), nth, part % Halves));
+            visit(half, nth,
+                  slopes.find<run>(tile, tile.thread_row(part / Halves, half), nth, part % Halves));
         }
     }
 
@@ -117,7 +123,8 @@ struct TimesSlopesFp8 : Epilogue {
                 Bytes<run>& bytes = own[half][nth];
 #pragma unroll
                 for (int word = 0; word < run / 4; ++word) {
-                    const float2 low = unpack_e4m3(bytes.words[word], 0), high = unpack_e4m3(bytes.words[word], 1);
+                    const float2 low = unpack_e4m3(bytes.words[word], 0),
+                                 high = unpack_e4m3(bytes.words[word], 1);
                     float y[4] = {low.x, low.y, high.x, high.y};
 #pragma unroll
                     for (int j = 0; j < 4; ++j) {

@@ -26,7 +26,8 @@ inline int best_splits(const Queue& queue, int64_t pairs, int64_t steps, bool hi
     const int64_t places = queue.multiprocessors / 2;
     if (2 * pairs * Accumulate<false>::turns_per_tile > Queue::counter_count) return 1;
     const auto cost = [&](int splits) {
-        return ceil_div(pairs * splits, places) * (ceil_div(steps, splits) + (hidden_adds ? 1 : trial("MM_ADD", 4))) +
+        return ceil_div(pairs * splits, places) *
+                   (ceil_div(steps, splits) + (hidden_adds ? 1 : trial("MM_ADD", 4))) +
                std::min<int64_t>(splits, ceil_div(places, pairs)) * steps_to_add;
     };
     int best = 1;
@@ -41,7 +42,8 @@ void launch_accumulate(const Queue& queue, Tensor a, Tensor b, Tensor out, Tenso
     const int splits = best_splits(queue, tile_pairs(left.rows(), right.cols()),
                                    ceil_div(left.cols(), stage_depth(a.type)), !In::promotes);
     const auto launch_as = [&]<bool WithBias>() {
-        const Accumulate<WithBias, Order> add{{}, out, splits, queue.counters, bias_gradient.as<float>(), b.scaling};
+        const Accumulate<WithBias, Order> add{
+            {}, out, splits, queue.counters, bias_gradient.as<float>(), b.scaling};
         launch_matmul<In>(queue, a, b, add, splits);
     };
     bias_gradient ? launch_as.template operator()<MayHaveBias>() : launch_as.template operator()<false>();

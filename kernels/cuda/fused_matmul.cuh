@@ -161,10 +161,12 @@ private:
         if (In::promotes && p.turns && warpgroup == 1) grant_turn(0);
         if (In::promotes && p.skew && warpgroup == 1) {
             shared.ring.await_data(at);
-            for (const long long begun = clock64(); clock64() - begun < p.skew;);
+            for (const long long begun = clock64(); clock64() - begun < p.skew;)
+                ;
         }
 
-        for (int index = blockIdx.x / 2 + first_turn * stride; index < p.pairs(); index += own_bands * stride) {
+        for (int index = blockIdx.x / 2 + first_turn * stride; index < p.pairs();
+             index += own_bands * stride) {
             Tile tile = locate(p, index);
             tile.row += (In::promotes ? warp : warp % 4) * warp_rows;
             if (!In::promotes) tile.scale = scale, tile.unscale = unscale;
@@ -224,14 +226,17 @@ private:
     }
 
     // `warp` counts only where the warpgroups share the tile.
-    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true, bool turns = false) {
+    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true,
+                                          bool turns = false) {
         constexpr int slices = 4;
         constexpr bool transposes = In::fp8 && In::a_depth == Depth::down;
-        const uint64_t a = describe(stage + warp / 4 * square_bytes), b = describe(stage + a_bytes, square_bytes);
+        const uint64_t a = describe(stage + warp / 4 * square_bytes),
+                       b = describe(stage + a_bytes, square_bytes);
         uint32_t a_words[slices][4];
         if constexpr (transposes) {
 #pragma unroll
-            for (int slice = 0; slice < slices; ++slice) load_transposed(a_words[slice], stage, 32 * slice, warp);
+            for (int slice = 0; slice < slices; ++slice)
+                load_transposed(a_words[slice], stage, 32 * slice, warp);
             pin(a_words);
         }
         if (turns) await_turn(warp / 4);
@@ -240,7 +245,8 @@ private:
         for (int slice = 0; slice < slices; ++slice) {
 #pragma unroll
             for (int band = 0; band < own_bands; ++band) {
-                const uint64_t left = advance(a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
+                const uint64_t left = advance(
+                                   a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
                                right = advance(b, slice_offset<In::b_depth, b_cols>(slice));
                 if constexpr (transposes) {
                     wgmma<In::a_type, In::b_type>(sums[band], a_words[slice], right, add || slice > 0);
@@ -294,10 +300,13 @@ void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilo
               .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
               .splits = splits,
               .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits)),
-              .period = trial("MM_PERIOD", 2), .turns = trial("MM_TURNS", 0), .skew = trial("MM_SKEW", 0)};
+              .period = trial("MM_PERIOD", 2),
+              .turns = trial("MM_TURNS", 0),
+              .skew = trial("MM_SKEW", 0)};
     for (int half = 0; half < halves; ++half) {
         const Tensor part = b.row_range(half * b.rows / halves, b.rows / halves);
-        p.b[half] = Epilogue::run > 2 ? map_dealt_rows(part, Epilogue::run) : map_boxes(part, Shape::b_box_rows);
+        p.b[half] =
+            Epilogue::run > 2 ? map_dealt_rows(part, Epilogue::run) : map_boxes(part, Shape::b_box_rows);
     }
     launch_overlapped(matmul_kernel<Shape, Epilogue>, 2 * std::min(queue.multiprocessors / 2, p.pairs()),
                       Shape::threads, sizeof(typename Shape::Shared), queue, p, epilogue);

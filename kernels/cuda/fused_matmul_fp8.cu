@@ -25,10 +25,12 @@ bool run(const Queue& queue, const Matmul& op, const Kind& epilogue) {
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& store) {
     const int library = trial("MM_LIB", 0);
-    if (op.out.type != Type::bf16 || library == 1 || (library == 0 && library_is_faster(queue, op))) return false;
+    if (op.out.type != Type::bf16 || library == 1 || (library == 0 && library_is_faster(queue, op)))
+        return false;
     const CUtensorMap out = map_patches(op.out);
     const Bias bias{store.bias.as<BF16>(), int(op.out.cols)};
-    if (store.residual) return run<Fp8Forward>(queue, op, Combine<false, 1>{{}, out, map_patches(store.residual), bias});
+    if (store.residual)
+        return run<Fp8Forward>(queue, op, Combine<false, 1>{{}, out, map_patches(store.residual), bias});
     const Activate<Activation::none, false> plain{{}, out, {}, bias};
     if (trial("MM_QUICK", 0) && !is_forward(op)) return run<Quick>(queue, op, plain);
     return run<Fp8Forward>(queue, op, plain) || run<Fp8Backward<>>(queue, op, plain);
@@ -39,8 +41,9 @@ bool run_activation(const Queue& queue, const Matmul& op, const epilogue::Activa
     if (activate.activation != Kind) return false;
     const ByteRows slopes(activate.slopes, 1 + is_gated(Kind));
     const Bias bias{activate.bias.as<BF16>(), int(op.out.cols)};
-    return activate.slopes ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true, Run>{{}, op.out, slopes, bias})
-                           : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false, Run>{{}, op.out, slopes, bias});
+    return activate.slopes
+               ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true, Run>{{}, op.out, slopes, bias})
+               : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false, Run>{{}, op.out, slopes, bias});
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Activate& activate) {

@@ -1,8 +1,9 @@
 // The loss head's first matmul and its cross-entropy, in FP8.
 //
 // Eight bits lack the range to take every exponential from the target's logit, as BF16 does. On Hopper the
-// epilogue takes them from the greatest in their row of the tile, and stores them as E4M3. One pass over these
-// bytes then puts a row's tiles on one footing, as E5M2. The loss comes from sums that were never rounded.
+// epilogue takes them from the greatest in their row of the tile, and stores them as E4M3. One pass over
+// these bytes then puts a row's tiles on one footing, as E5M2. The loss comes from sums that were never
+// rounded.
 #include "kernels/cuda/fused_matmul.cuh"
 #include "kernels/cuda/logits_loss.cuh"
 
@@ -48,7 +49,8 @@ struct Exponentials : Epilogue {
     __device__ void start(auto& sums, Tile tile, Carried& carried) const {
 #pragma unroll
         for (int line = 0; line < 2 * bands; ++line)
-            carried.targets[line] = head.targets[min(tile.thread_row(line / 2, line % 2), head.dlogits.rows - 1)];
+            carried.targets[line] =
+                head.targets[min(tile.thread_row(line / 2, line % 2), head.dlogits.rows - 1)];
         clear(sums);
     }
 
@@ -95,7 +97,8 @@ struct Exponentials : Epilogue {
         const int first = tile.col + run_start<run>();
         if (tile.col + cols > head.vocab) {
 #pragma unroll
-            for (int i = 0; i < cols / 2; ++i) logits[i] = run_col<run>(i) < head.vocab - first ? logits[i] : -INFINITY;
+            for (int i = 0; i < cols / 2; ++i)
+                logits[i] = run_col<run>(i) < head.vocab - first ? logits[i] : -INFINITY;
         }
 #pragma unroll
         for (int line = 0; line < cols / (2 * run); ++line) {
@@ -114,7 +117,8 @@ struct Exponentials : Epilogue {
 };
 
 __device__ void mark_target(const Head& head, int row) {
-    if (head.targets[row] >= 0) head.row(row)[head.targets[row]] = pack_fp8<Type::e5m2>(-fp8_target_gradient, 0, 0, 0);
+    if (head.targets[row] >= 0)
+        head.row(row)[head.targets[row]] = pack_fp8<Type::e5m2>(-fp8_target_gradient, 0, 0, 0);
 }
 
 // Four E4M3 values times a factor, as E5M2.
@@ -123,13 +127,16 @@ __device__ uint32_t rescaled(uint32_t word, __half2 factor) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         const __half2 product = e4m3_halves(word, i) * factor;
-        FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(pairs[i]) : "r"(reinterpret_cast<const uint32_t&>(product)));
+        FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;"
+                : "=h"(pairs[i])
+                : "r"(reinterpret_cast<const uint32_t&>(product)));
     }
     return pairs[0] | uint32_t(pairs[1]) << 16;
 }
 
 // A block to a row. It goes from the last row to the first, since those may still be in the cache.
-__global__ void __launch_bounds__(block_threads) finish_kernel(const Head head, const Part* parts, int tiles_across) {
+__global__ void __launch_bounds__(block_threads)
+    finish_kernel(const Head head, const Part* parts, int tiles_across) {
     await_earlier_kernels();
     extern __shared__ float offsets[];
     const int row = gridDim.x - 1 - blockIdx.x;
@@ -161,7 +168,8 @@ __global__ void __launch_bounds__(block_threads) finish_kernel(const Head head, 
         for (int i = 0; i < batch; ++i) {
             const unsigned at = first + i * block_threads;
             if (at >= count) break;
-            const __half2 own = __float2half2_rn(factor * fast_exp2(offsets[at / (Epilogue::cols / piece)] - top));
+            const __half2 own =
+                __float2half2_rn(factor * fast_exp2(offsets[at / (Epilogue::cols / piece)] - top));
             pieces[at] = {rescaled(words[i].x, own), rescaled(words[i].y, own), rescaled(words[i].z, own),
                           rescaled(words[i].w, own)};
         }
@@ -182,7 +190,8 @@ __global__ void __launch_bounds__(block_threads) round_kernel(const Head head, R
     for (int col = threadIdx.x * pack_size; col < head.dlogits.cols; col += block_threads * pack_size) {
         const Packed x = load(gradients[row] + col);
         const auto word = [&](int i) {
-            return pack_fp8<Type::e5m2>(x[i] * factor, x[i + 1] * factor, x[i + 2] * factor, x[i + 3] * factor);
+            return pack_fp8<Type::e5m2>(x[i] * factor, x[i + 1] * factor, x[i + 2] * factor,
+                                        x[i + 3] * factor);
         };
         *reinterpret_cast<uint2*>(head.row(row) + col) = {word(0), word(4)};
     }
@@ -201,8 +210,8 @@ void launch_fp8(const Queue& queue, const LogitsLoss& op) {
         Part* const parts = static_cast<Part*>(queue.workspace);
         return in_lots(op, tiles_across * sizeof(Part), [&](const LogitsLoss& lot) {
             launch_matmul<Fp8Forward>(queue, lot.x, op.weight, Exponentials{{}, Head(lot), parts});
-            launch_overlapped(finish_kernel, lot.x.rows, block_threads, tiles_across * sizeof(float), queue, Head(lot),
-                              parts, tiles_across);
+            launch_overlapped(finish_kernel, lot.x.rows, block_threads, tiles_across * sizeof(float), queue,
+                              Head(lot), parts, tiles_across);
         });
     }
     in_lots(op, cols * sizeof(BF16), [&](const LogitsLoss& lot) {

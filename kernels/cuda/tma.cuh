@@ -11,8 +11,9 @@
 // row wide and `box_rows` high, and stops at the edge of its piece.
 CUtensorMap map_boxes(Tensor matrix, int box_rows, int64_t pieces_across = 1, int64_t pieces_down = 1);
 
-// Describes an FP8 matrix, of a multiple of 4 * run rows, so that its rows arrive shuffled. As the right operand
-// of a product, it then deals each thread runs of `run` neighbouring columns where it would get pairs.
+// Describes an FP8 matrix, of a multiple of 4 * run rows, so that its rows arrive shuffled. As the right
+// operand of a product, it then deals each thread runs of `run` neighbouring columns where it would get
+// pairs.
 CUtensorMap map_dealt_rows(Tensor matrix, int run);
 constexpr int dealt_rows = 32;  // in a box
 
@@ -48,14 +49,14 @@ __device__ __forceinline__ void load_box_for_pair(uint32_t to, const CUtensorMap
 
 // The same for the n-th box of a map from `map_dealt_rows`.
 template <int Run>
-__device__ __forceinline__ void load_dealt_for_pair(uint32_t to, const CUtensorMap& map, unsigned nth, int col,
-                                                    Barrier& barrier) {
+__device__ __forceinline__ void load_dealt_for_pair(uint32_t to, const CUtensorMap& map, unsigned nth,
+                                                    int col, Barrier& barrier) {
     constexpr int boxes = 4 * Run / dealt_rows;
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %3, %4, %5}], [%6], %7;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(0), "r"(nth % boxes * (dealt_rows / 8)), "r"(nth / boxes), "r"(barrier.address()),
-        "h"(uint16_t(0b11))
+        "l"(&map), "r"(col), "r"(0), "r"(nth % boxes * (dealt_rows / 8)), "r"(nth / boxes),
+        "r"(barrier.address()), "h"(uint16_t(0b11))
         : "memory");
 }
 
