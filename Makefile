@@ -1,19 +1,27 @@
-# make        builds ./train_gpt and ./test_gpt
-# make run    installs what is missing, trains a tiny model and prints a sample
-# make test   installs what is missing, and runs every test that this machine can
-# make bench  installs what is missing, and times the GPU beside PyTorch
-# make lint   installs what is missing, and runs the linters
+# make          builds ./train_gpt and ./test_gpt
 #
-# CUDA=0      builds for the CPU alone, as happens without nvcc
-# ARCHS=90a   builds for these cards; by default the ones present, or else `all`
-# TESTS=ops   puts only dev/tests/ops*_test.cpp into build/unit_tests
+# These first install whatever they need that is missing:
+# make run      trains a tiny model and prints a sample
+# make install  copies the binary and the manual to PREFIX: /usr/local for root, and otherwise ~/.local
+# make dist     packs the same, built for every card, into a tarball in build/
+# make test     runs every test that this machine can
+# make bench    times the GPU beside PyTorch
+# make lint     runs the linters
+#
+# CUDA=0        builds for the CPU alone, as happens without nvcc
+# ARCHS=90a     builds for these cards; by default the ones present, or else `all`
+# TESTS=ops     puts only dev/tests/ops*_test.cpp into build/unit_tests
+
+VERSION := 0.2
+COMMIT := $(or $(shell test -e .git && git describe --always --dirty --exclude=\* 2>/dev/null),unknown)
+PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
 ALL_ARCHS := 80 86 89 90a 100 120
 PRESENT_ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
                    | sed -n 's/^9\.0$$/90a/p; s/^\(8\|1[0-9]\)\.\([0-9]\)$$/\1\2/p' | sort -u)
-ARCHS ?= $(or $(PRESENT_ARCHS),all)
+ARCHS ?= $(if $(filter dist,$(MAKECMDGOALS)),all,$(or $(PRESENT_ARCHS),all))
 override ARCHS := $(ARCHS:all=$(ALL_ARCHS))
 CCACHE := $(shell command -v ccache)
 
@@ -49,7 +57,7 @@ BENCH_OBJECTS := $(call objects,$(wildcard dev/bench*.cpp dev/bench/*.cpp))
 # Each other dev/NAME.cpp is a program of its own, build/NAME.
 TOOLS := $(patsubst dev/%.cpp,build/%,$(filter-out dev/bench%,$(wildcard dev/*.cpp)))
 
-.PHONY: all run test bench lint clean always
+.PHONY: all binary run install dist test bench lint clean always
 all: train_gpt test_gpt
 
 train_gpt: build/train_gpt.o
@@ -64,9 +72,15 @@ ifneq ($(CUDA),1)
 	@echo "$@ is built for the CPU only: $(if $(NVCC),CUDA=0,nvcc was not found)"
 endif
 
-# Changes only when the set of objects does, so that switching CUDA, ARCHS or TESTS links again.
+# These change only when what they record does, so that switching CUDA, ARCHS or TESTS links again.
+record = @mkdir -p build; echo $(1) | cmp -s - $@ || echo $(1) > $@
+VERSION_FLAGS := -DVERSION='"$(VERSION)"' -DCOMMIT='"$(COMMIT)"' -DARCHS='"$(if $(filter 1,$(CUDA)),$(ARCHS))"'
 build/linked: always
-	@mkdir -p build; echo $(LIBRARY) $(TEST_OBJECTS) | cmp -s - $@ || echo $(LIBRARY) $(TEST_OBJECTS) > $@
+	$(call record,$(LIBRARY) $(TEST_OBJECTS))
+build/version: always
+	$(call record,$(VERSION_FLAGS))
+build/gpt/train/version.o: build/version
+build/gpt/train/version.o: HOST_FLAGS += $(VERSION_FLAGS)
 
 build/dev/tests/%.o: OPTIMIZE := -O1
 build/kernels/cpu/%.o build/gpt/model/sampler.o: OPTIMIZE := -O3 -fno-math-errno -fno-trapping-math
@@ -92,12 +106,29 @@ SETUP = @CUDA=$(CUDA) CUDA_HOME=$(CUDA_HOME) scripts/setup.sh
 BUILD = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 IN_VENV = @PATH="$${XDG_CACHE_HOME:-$$HOME/.cache}/train_gpt/venv/bin:$$PATH"
 
-run:
+binary:
 	$(SETUP) build
-	@$(MAKE) $(BUILD) train_gpt
+	@$(MAKE) $(BUILD) ARCHS="$(ARCHS)" train_gpt
+
+run: binary
 	rm -rf build/demo
 	./train_gpt --model tiny --train gpt --steps 600 --out build/demo
 	./train_gpt sample --model build/demo/model --prompt 'for (' --tokens 300
+
+define install_in
+	install -Ds train_gpt "$(1)/bin/train_gpt"
+	install -Dm644 -t "$(1)/share/doc/train_gpt" README.md CHANGELOG.md
+	install -Dm644 -t "$(1)/share/doc/train_gpt/docs" docs/*
+endef
+
+install: binary
+	$(call install_in,$(DESTDIR)$(PREFIX))
+
+DIST := train_gpt-$(VERSION)-linux-$(shell uname -m)$(if $(filter 1,$(CUDA)),,-cpu)
+dist: binary
+	rm -rf build/$(DIST)
+	$(call install_in,build/$(DIST))
+	tar -C build --owner=0 --group=0 -czf build/$(DIST).tar.gz $(DIST)
 
 test:
 	$(SETUP) test

@@ -4,8 +4,9 @@
 
 #include "gpt/text/tokenize.h"
 #include "gpt/train/cadence.h"
+#include "gpt/train/loaded_model.h"
 #include "gpt/train/loader.h"
-#include "gpt/train/plan.h"
+#include "gpt/train/plan_text.h"
 #include "gpt/train/prompter.h"
 #include "gpt/train/run_folder.h"
 #include "gpt/train/run_log.h"
@@ -18,35 +19,28 @@ constexpr int most_failures_in_a_row = 5;
 
 void train(const Options& options, const Ranks& ranks) {
     // What to compute. Bad input is refused here, before anything is written.
-    const OpenDevice device(options, ranks);
+    const std::unique_ptr<Backend> device = open_device(options, ranks), host = open_cpu();
+    const Hardware hardware(options, device->info(), ranks);
+    say(ranks, hardware.describe());
     RunFolder folder(options, ranks);
     const std::optional<Checkpoint>& resumed = folder.resumed();
-    const Inputs inputs(options, options.recipe.seq.value_or(resumed ? resumed->run.recipe.seq : 0), ranks,
-                        resumed ? resumed->run.date : "");
-    const Dataset& data = *inputs.train;
-    const Recipe recipe = choose_recipe(options, resumed ? &resumed->run.recipe : nullptr, inputs.model,
-                                        inputs.seq, data.rows(), ranks.size());
-    const RunIdentity run{inputs.model.config, recipe, data.fingerprint(), inputs.date};
-    if (resumed) resumed->check_continued_by(run);
-    const auto prompter = options.sample_every ? std::optional(Prompter(inputs, options)) : std::nullopt;
+    const Job job(options, resumed, ranks);
+    const Inputs& inputs = job.inputs;
+    const Recipe& recipe = job.recipe;
+    const auto prompter = job.samples ? std::optional(Prompter(inputs, options)) : std::nullopt;
     say(ranks, "recipe: " + recipe.describe());
 
     // How to compute it.
-    const std::unique_ptr<Backend> host = open_cpu();
-    const std::unique_ptr<Collectives> collectives = ranks.connect(*device.backend);
-    const Machine machine{*device.backend, *host, *collectives};
-    const TrainingPlan plan =
-        plan_training(options, inputs, recipe, machine, device.type, ranks, [&](Model& model, int64_t batch) {
-            rehearse_evaluation(model, inputs, batch);
-            if (prompter) prompter->rehearse(model);
-        });
-    const DeviceInfo info = machine.device.info();
-    say(ranks, "each rank: " + plan.describe(info));
+    const TrainingPlan plan = plan_training(options, job, hardware, resumed);
+    const RunIdentity run = job.identity(saved_plan(plan, hardware));
+    say(ranks, describe_plan(plan, hardware));
+    const std::unique_ptr<Collectives> collectives = ranks.connect(*device);
+    const Machine machine{*device, *host, *collectives};
+    Arenas arenas = allocate_arenas(plan, job, hardware, machine, ranks);
 
     // Where to start.
     Progress progress = resumed ? resumed->progress : Progress{};
-    Loader loader(data, recipe, plan, ranks, progress.step + 1);
-    Arenas arenas = plan.allocate(machine);
+    Loader loader(*inputs.train, recipe, plan, ranks, progress.step + 1);
     Trainer trainer(machine, arenas, run.config, plan);
     Optimizer& optimizer = trainer.optimizer();
     optimizer.load(resumed ? resumed->state() : StateValues{inputs.model.starting_values(recipe.seed)},
@@ -56,8 +50,9 @@ void train(const Options& options, const Ranks& ranks) {
 
     folder.claim();
     catch_stop_signals();
-    RunLog log(options.out, run, progress, info.peak_flops, plan.device_gib(info), ranks);
-    Cadence cadence(options, inputs, recipe, plan.batch, ranks);
+    RunLog log(options.out, run, progress, hardware.device.peak_flops,
+               hardware.allocated_gib(plan.bytes.device), ranks);
+    Cadence cadence(options, inputs, recipe, nominal_batch(options, job, hardware), ranks);
     const auto validate = [&] {
         log.validation(progress.step,
                        evaluate(trainer.updated_model(), inputs, cadence.val_rows(), plan.batch, ranks));
@@ -100,12 +95,24 @@ void check_output() {
     require(std::cout.flush().good(), "cannot write to standard output: check where it is redirected");
 }
 
+void dry_run(const Options& options) {
+    const Hardware hardware(options);
+    const Ranks alone;
+    say(alone, hardware.describe());
+    const std::optional<Checkpoint> resumed = options.resume ? newest_checkpoint(options.out) : std::nullopt;
+    const Job job(options, resumed, alone);
+    if (!options.recipe.step_tokens && !options.plan.batch && !resumed)
+        say(alone, "note: no --step-tokens, so this is the step that a large corpus gets");
+    std::cout << plan_table(plan_training(options, job, hardware, resumed), job, hardware);
+    check_output();
+}
+
 void eval(const Options& options, const Ranks& ranks) {
     const Inputs inputs(options, options.recipe.seq.value_or(0), ranks);
-    const OpenDevice device(options, ranks);
-    LoadedModel loaded(options, inputs, device, std::max(inputs.seq, inputs.hellaswag_length()),
+    LoadedModel loaded(options, inputs, ranks, std::max(inputs.seq, inputs.hellaswag_length()),
                        [&](Model& model, int64_t batch) { rehearse_evaluation(model, inputs, batch); });
-    const int64_t rows = options.val_batches ? *options.val_batches * loaded.batch * ranks.size() : INT64_MAX;
+    const int64_t rows =
+        options.val_batches ? *options.val_batches * loaded.nominal_batch * ranks.size() : INT64_MAX;
     const Scores scores = evaluate(*loaded.model, inputs, rows, loaded.batch, ranks);
     if (ranks.rank() == 0) std::cout << scores_json(scores) << '\n';
     check_output();
@@ -114,9 +121,8 @@ void eval(const Options& options, const Ranks& ranks) {
 void sample(const Options& options, const Ranks& ranks) {
     const Inputs inputs(options, 0, ranks);
     const Prompter prompter(inputs, options);
-    const OpenDevice device(options, ranks);
-    LoadedModel loaded(options, inputs, device, std::min(prompter.longest(), inputs.model.config.context),
-                       [&](Model& model, int64_t) { prompter.rehearse(model); });
+    LoadedModel loaded(options, inputs, ranks, std::min(prompter.longest(), inputs.model.config.context),
+                       [](Model& model, int64_t) { Prompter::rehearse(model); });
     const uint64_t seed = options.recipe.seed.value_or(std::random_device()());
     if (options.sample.chat && !options.sample.prompt)
         prompter.converse(*loaded.model, seed, std::cin, std::cout);
@@ -134,7 +140,8 @@ void tokenize(const Options& options) {
 
 int main(int argc, char** argv) try {
     const std::optional<Options> options = parse_options(argc, argv);
-    if (!options) return 0;
+    if (options && options->dry_run) dry_run(*options);
+    if (!options || options->dry_run) return 0;
     if (options->command != Command::tokenize && (options->device == "cpu" || cuda_device_count() == 0))
         restart_with_short_spins(argv);
     if (options->command == Command::train || options->command == Command::eval)

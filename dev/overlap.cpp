@@ -9,7 +9,7 @@
 #include "dev/forwarding_backend.h"
 #include "gpt/train/cadence.h"
 #include "gpt/train/loader.h"
-#include "gpt/train/plan.h"
+#include "gpt/train/plan_text.h"
 
 namespace {
 
@@ -130,24 +130,24 @@ void report(Backend& backend, const Timeline& timeline) {
 }
 
 void run(const Options& options, const Ranks& ranks) {
-    const Inputs inputs(options, options.recipe.seq.value_or(0), ranks);
-    const Recipe recipe =
-        choose_recipe(options, nullptr, inputs.model, inputs.seq, inputs.train->rows(), ranks.size());
-    const OpenDevice opened(options, ranks);
+    const Job job(options, std::nullopt, ranks);
+    const Inputs& inputs = job.inputs;
+    const Recipe& recipe = job.recipe;
+    const std::unique_ptr<Backend> opened = open_device(options, ranks);
     const std::unique_ptr<Backend> cpu = open_cpu();
-    const std::unique_ptr<Collectives> connection = ranks.connect(*opened.backend);
+    const std::unique_ptr<Collectives> connection = ranks.connect(*opened);
 
     Timeline timeline;
-    WatchedDevice device(*opened.backend, timeline);
+    WatchedDevice device(*opened, timeline);
     WatchedHost host(*cpu, timeline);
-    WatchedCollectives collectives(*connection, *opened.backend, timeline);
+    WatchedCollectives collectives(*connection, *opened, timeline);
     const Machine machine{device, host, collectives};
 
-    const TrainingPlan plan =
-        plan_training(options, inputs, recipe, machine, opened.type, ranks, [](Model&, int64_t) {});
-    say(ranks, "each rank: " + plan.describe(device.info()));
+    const Hardware hardware(options, device.info(), ranks);
+    const TrainingPlan plan = plan_training(options, job, hardware, std::nullopt);
+    say(ranks, describe_plan(plan, hardware));
     Loader loader(*inputs.train, recipe, plan, ranks, 1);
-    Arenas arenas = plan.allocate(machine);
+    Arenas arenas = allocate_arenas(plan, job, hardware, machine, ranks);
     Trainer trainer(machine, arenas, inputs.model.config, plan);
     trainer.optimizer().load({inputs.model.starting_values(recipe.seed)}, 0);
 

@@ -134,7 +134,7 @@ void refuse_part_of_run(const fs::path& path) {
             "--steps set to that checkpoint's step");
 }
 
-ModelSource open_folder(const fs::path& folder) {
+ModelSource open_folder(const fs::path& folder, Weights weights) {
     const fs::path config = folder / "config.json", generation = folder / "generation_config.json";
     if (!fs::exists(config)) refuse_part_of_run(folder);
     require(fs::exists(config), folder.string(), " has no config.json; give a Hugging Face model's folder");
@@ -144,7 +144,8 @@ ModelSource open_folder(const fs::path& folder) {
         for (const int32_t token :
              JsonFields(read_json(generation), generation).tokens("eos_token_id", source.config.vocab))
             if (std::ranges::count(ends, token) == 0) ends.push_back(token);
-    source.weights = open_safetensors(folder, source.config);
+    source.weights = [](int64_t, std::span<float>) { fail("internal error: the weights are unopened"); };
+    if (weights == Weights::mapped) source.weights = open_safetensors(folder, source.config);
     return source;
 }
 
@@ -195,10 +196,10 @@ ModelSource open_llmc(const fs::path& path) {
 }
 
 // A folder wins over a preset of the same name, so that random weights never replace downloaded ones.
-ModelSource open_any(const std::string& name) {
+ModelSource open_any(const std::string& name, Weights weights) {
     const std::optional<Config> preset = find_preset(name);
     if (preset && !fs::exists(fs::path(name) / "config.json")) return {*preset};
-    if (fs::is_directory(name)) return open_folder(name);
+    if (fs::is_directory(name)) return open_folder(name, weights);
     if (fs::exists(name)) return name.ends_with(".json") ? open_config(name) : open_llmc(name);
     refuse_part_of_run(name);
     std::string names;
@@ -209,8 +210,8 @@ ModelSource open_any(const std::string& name) {
 
 }  // namespace
 
-ModelSource open_model(const std::string& name, int64_t length) {
-    ModelSource source = open_any(name);
+ModelSource open_model(const std::string& name, int64_t length, Weights weights) {
+    ModelSource source = open_any(name, weights);
     const int64_t context = source.config.context;
     if (length <= context) return source;
     if (source.pretrained()) {

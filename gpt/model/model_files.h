@@ -17,10 +17,13 @@ struct ModelSource {
     }
 };
 
+// A folder whose weights stay `unopened` needs only its config.json.
+enum class Weights : bool { unopened, mapped };
+
 // `name` is a preset, a config.json, a Hugging Face folder or an llm.c model file. Weights are mapped and
 // their shapes checked, but not read. A model from scratch is given at least `length` positions; a trained
 // one that has learned fewer is refused.
-ModelSource open_model(const std::string& name, int64_t length = 0);
+ModelSource open_model(const std::string& name, int64_t length = 0, Weights weights = Weights::mapped);
 
 // Writes a folder that `from_pretrained` loads, asking `values` for one parameter at a time, in the table's
 // order. `tokenizer` is a tokenizer.json, its folder, or empty; the chat template and the generation settings

@@ -71,6 +71,13 @@ int64_t chat_row_length(const std::vector<Example>& examples, const DataOptions&
     return length;
 }
 
+struct ZeroRows : RowSource {
+    int64_t length = 0;
+
+    void fill(int64_t /*row*/, const RowView& out) const override { std::ranges::fill(out.targets, 0); }
+    int64_t count_targets(int64_t /*row*/) const override { return length; }
+};
+
 }  // namespace
 
 Dataset::Dataset(const std::vector<std::string>& sources, const DataOptions& options)
@@ -98,6 +105,15 @@ Dataset::Dataset(const std::vector<std::string>& sources, const DataOptions& opt
                texts.counts.dropped_note(), chat_format_ ? "; " + chat_format_->description() : "");
     rows_ = source->rows;
     source_ = source;
+}
+
+Dataset Dataset::stand_in(int64_t length) {
+    const auto source = std::make_shared<ZeroRows>();
+    Dataset dataset;
+    dataset.source_ = source;
+    dataset.length_ = source->length = length;
+    dataset.rows_ = source->rows = (int64_t(1) << 40) / length;
+    return dataset;
 }
 
 bool Dataset::has_documents() const { return source_->has_documents; }

@@ -37,6 +37,9 @@ public:
     // are tokenized into memory. Fails unless there is at least one row.
     Dataset(const std::vector<std::string>& sources, const DataOptions& options);
 
+    // A trillion tokens of zero, every one a target, for a dry run.
+    static Dataset stand_in(int64_t length);
+
     int64_t rows() const { return rows_; }
     int64_t length() const { return length_; }
     bool has_documents() const;  // whether batches carry `documents`
@@ -68,6 +71,8 @@ public:
     int64_t count_targets(std::span<const int64_t> rows) const;
 
 private:
+    Dataset() = default;
+
     std::shared_ptr<const RowSource> source_;
     std::optional<ChatFormat> chat_format_;
     int64_t length_ = 0, first_row_ = 0, rows_ = 0;

@@ -34,9 +34,8 @@ public:
           val_every_(inputs.val || inputs.hellaswag
                          ? options.val_every.value_or(std::max<int64_t>(50, steps_ / 20))
                          : 0),
-          val_rows_(options.val_batches
-                        ? *options.val_batches * options.plan.batch.value_or(batch) * ranks.size()
-                        : 8 * recipe.step_rows()) {}
+          val_rows_(options.val_batches ? *options.val_batches * batch * ranks.size()
+                                        : 8 * recipe.step_rows()) {}
 
     int64_t val_rows() const { return val_rows_; }
     bool validates(int64_t step) const { return due(step, val_every_); }

@@ -7,35 +7,23 @@ void say(const Ranks& ranks, const std::string& line) {
     if (ranks.rank() == 0) std::cerr << line + "\n";
 }
 
-OpenDevice::OpenDevice(const Options& options, const Ranks& ranks) {
-    const bool gpu = options.device.empty() ? cuda_device_count() > 0 : options.device != "cpu";
-    require(!gpu || options.precision != "fp32",
-            "FP32 runs only on the CPU: pass --device cpu, or --precision bf16");
-    const CudaPath path = options.device == "cuda-portable" ? CudaPath::portable : CudaPath::fastest;
-    backend = gpu ? open_cuda(ranks.gpu(), path) : open_cpu();
-    const bool fp8 = options.precision == "fp8" && options.command == Command::train;
-    require(!fp8 || backend->info().has_fp8, backend->info().name,
-            " has no FP8, which needs Ada, Hopper or later: pass --precision bf16");
-    type = gpu || options.precision == "bf16" || options.precision == "fp8" ? Type::bf16 : Type::f32;
-    say(ranks, concat("device: ", backend->info().name, ", ",
-                      fp8                  ? "FP8"
-                      : type == Type::bf16 ? "BF16"
-                                           : "FP32",
-                      ranks.size() > 1 ? concat(", ", ranks.size(), " ranks") : ""));
-}
-
 Inputs::Inputs(const Options& options, int64_t seq, const Ranks& ranks, const std::string& date)
-    : model(open_model(options.model, seq)),
+    : model(open_model(options.model, seq, options.dry_run ? Weights::unopened : Weights::mapped)),
       seq(seq ? seq : std::min<int64_t>(model.config.context, model.pretrained() ? 2048 : 1024)),
       date(ranks.exchange(date.empty() ? current_date() : date)[0]) {
     require(model.pretrained() || options.command == Command::train, "'", options.model,
             "' has no weights: pass --model with a trained model's folder, such as run/model");
-    open_tokenizer(options);
+    if (!options.dry_run || !model.pretrained()) open_tokenizer(options);  // it may set the vocabulary
     say(ranks, concat("model: ", options.model, ", ", ParameterTable(model.config).count(), " parameters, ",
                       model.pretrained() ? "from its weights" : "from scratch"));
     for (const std::string& note : model.notes)
         if (options.command != Command::sample) say(ranks, "note: " + note);
-    open_data(options, seq != 0, ranks);
+    if (!options.dry_run) {
+        open_data(options, seq != 0, ranks);
+        return;
+    }
+    train = Dataset::stand_in(this->seq);
+    if (options.val_every != 0) val = train;
 }
 
 void Inputs::open_tokenizer(const Options& options) {

@@ -1,4 +1,5 @@
-// What the command line names, opened and checked: the device, the model with its tokenizer, and the data.
+// What the command line names, opened and checked: the model with its tokenizer, and the data.
+// For --dry-run, weights are left unopened and a large corpus stands in for the data.
 #pragma once
 
 #include "gpt/model/model_files.h"
@@ -9,13 +10,6 @@
 
 // Prints a line of progress on the first rank.
 void say(const Ranks& ranks, const std::string& line);
-
-struct OpenDevice {
-    std::unique_ptr<Backend> backend;
-    Type type;  // of weights and activations
-
-    OpenDevice(const Options& options, const Ranks& ranks);
-};
 
 struct Inputs {
     ModelSource model;

@@ -13,7 +13,7 @@ struct Machine {
     void order(Stream earlier, Stream later) const { device.wait(later, device.record(earlier)); }
 };
 
-// Everything that training keeps. Empty, the arenas count; see `choose_plan`.
+// Everything that training keeps. Empty, the arenas count; see dry_run.h.
 struct Arenas {
     Arena device, pinned, host;
 };

@@ -11,7 +11,8 @@
 #define CXXOPTS_NO_REGEX
 #include <cxxopts.hpp>
 
-#include "kernels/backend.h"
+#include "gpt/train/version.h"
+#include "kernels/error.h"
 
 namespace {
 
@@ -21,6 +22,8 @@ constexpr const char* usage = R"(Trains, evaluates and samples language models.
 
   train_gpt --model gpt2-124m --train 'fineweb/train_*.bin' --val fineweb/val.bin --out run
   train_gpt --model Qwen3-0.6B/ --train chats.jsonl --out run
+  train_gpt --model gpt2-1.5b --train 'fineweb/train_*.bin' --out run --memory 12 --resume
+  train_gpt --model qwen3-4b --seq 4096 --memory 24 --ranks 8 --dry-run
   train_gpt eval --model run/model --val held_out.txt
   train_gpt sample --model run/model --prompt 'Once upon'
   train_gpt tokenize --tokenizer Qwen3-0.6B/ --out shards docs/*.jsonl
@@ -32,7 +35,8 @@ class Flags {
 public:
     explicit Flags(const std::string& program) : program_(program), parser_(program, usage) {
         parser_.set_width(110).custom_help("").allow_unrecognised_options();
-        parser_.add_options()("h,help", "Print this help")("version", "Print the version and the GPUs found");
+        parser_.add_options()("h,help", "Print this help")("version",
+                                                           "Print the commit, back ends and cards");
     }
 
     void group(const std::string& title) { groups_.push_back(title); }
@@ -84,9 +88,7 @@ public:
         for (const std::string& word : words) argv.push_back(word.c_str());
         const cxxopts::ParseResult given = parser_.parse(int(argv.size()), argv.data());
         if (given.count("version")) {
-            const int gpus = cuda_device_count();
-            std::cout << "train_gpt 0.1, " << (gpus ? concat(gpus) : "no")
-                      << (gpus > 1 ? " GPUs\n" : " GPU\n");
+            print_version(std::cout);
             return std::nullopt;
         }
         if (given.count("help") || words.empty()) {
@@ -181,16 +183,21 @@ void declare_plan(Flags& flags, Options& options) {
     PlanFlags& plan = options.plan;
     flags.group("Memory and ranks");
     flags.whole("ranks", options.ranks, 1, 1024, "Start this many processes, one for each GPU");
+    flags.real("memory", plan.memory, 1e-6, 1e6,
+               "GiB that each rank may take of its GPU, to be used for speed (default: any of the card's)");
     flags.whole("head-tile", plan.head_tile, 1, billion, "Rows in a tile of the loss head");
     flags.whole("mlp-tile", plan.mlp_tile, 1, billion, "Rows in a tile of the MLP");
     if (options.command != Command::train) return;
-    flags.choice("r,recompute", "none, mlp, block", plan.recompute, "What backward redoes (default: mlp)");
+    flags.toggle("dry-run", options.dry_run, "Print the plan and stop; needs no GPU, weights or data");
+    flags.choice("r,recompute", "none, mlp, block", plan.recompute,
+                 "What backward redoes (default: mlp, or what fits)");
     flags.real("bucket-mib", plan.bucket_mib, 1e-6, 1e6, "Gradients reduced or copied at once (default: 16)");
-    flags.toggle("offload", plan.offload, "Keep the optimizer's state in host memory");
+    flags.toggle("offload", plan.offload, "Keep the optimizer's state in host memory (default: if it must)");
+    flags.toggle("no-offload", plan.no_offload, "Keep it on the GPU");
     flags.real("offload-share", plan.offload_share, 0, 1,
                "The part of it that is streamed through the GPU for its update (default: 0.35)");
     flags.choice("sum-on", "device, host", plan.sum_on,
-                 "Where --offload keeps the sum of micro-batches (default: device, if it fits)");
+                 "Where offload keeps the sum of micro-batches (default: the faster)");
 }
 
 void declare_run(Flags& flags, Options& options) {
@@ -278,7 +285,7 @@ void check(const Options& options) {
         return;
     }
     require(!options.model.empty(), "pass --model with a preset such as gpt2-124m, or a model's folder");
-    require(options.command != Command::train || !options.train.empty(),
+    require(options.command != Command::train || !options.train.empty() || options.dry_run,
             "pass --train with data to train on");
     require(options.command != Command::eval || !options.val.empty() || !options.hellaswag.empty(),
             "pass --val or --hellaswag with data to evaluate on");
@@ -288,6 +295,7 @@ void check(const Options& options) {
     require(!options.out.empty() || !(options.resume || options.checkpoint_every.value_or(0)),
             "checkpoints live in the run's folder: pass --out");
     require(options.plan.offload || options.plan.sum_on != "host", "--sum-on host needs --offload");
+    require(!options.plan.offload || !options.plan.no_offload, "pass --offload or --no-offload, not both");
     require(options.sample.chat || !options.sample.system, "--system needs --chat");
 }
 

@@ -15,15 +15,14 @@ struct RecipeFlags {
     std::optional<std::string> schedule, optimizer;
 };
 
-// The flags that decide how it is computed, which changes results only by rounding. See Plan.
+// The flags that decide how it is computed, which changes results only by rounding. The planner settles
+// whichever are absent. See Plan.
 struct PlanFlags {
-    std::optional<int64_t> batch;
-    std::string recompute = "mlp";
-    int64_t head_tile = 0, mlp_tile = 0;  // zero leaves the choice to the model
-    double bucket_mib = 16;
-    bool offload = false;
-    double offload_share = 0.35;
-    std::string sum_on;  // "device", "host", or empty for the device if that fits
+    std::optional<double> memory;  // GiB
+    std::optional<int64_t> batch, head_tile, mlp_tile;
+    std::optional<std::string> recompute, sum_on;
+    std::optional<double> bucket_mib, offload_share;
+    bool offload = false, no_offload = false;
 };
 
 struct SampleFlags {
@@ -51,7 +50,7 @@ struct Options {
 
     std::optional<int64_t> val_every, val_batches, checkpoint_every;
     int64_t sample_every = 0, keep = 3, keep_every = 0;
-    bool resume = false;
+    bool resume = false, dry_run = false;
 };
 
 // Returns nothing if it has answered --help or --version.

@@ -1,39 +1,25 @@
-// Memory plans. A plan is measured by running the real code on a back end that does nothing, with arenas that
-// only count, so there is no formula to keep in step with it.
+// The planner: it settles what the flags leave open, so that a run fits its memory and loses the least speed.
+// See docs/memory.md.
 #pragma once
 
-#include "gpt/train/inputs.h"
-#include "gpt/train/machine.h"
-#include "gpt/train/recipe.h"
+#include "gpt/train/dry_run.h"
+#include "gpt/train/hardware.h"
 
-// Uses a model in every way that the real run will, once.
-using Rehearsal = std::function<void(Model& model, int64_t batch)>;
-
-struct Footprint {
-    int64_t device, pinned, host;  // the arenas' bytes, on each rank
-    int64_t state;                 // of those, the optimizer's
-};
+constexpr std::array recompute_names{"none", "mlp", "block"};
 
 struct TrainingPlan : Plan {
-    Footprint bytes;
-
-    Arenas allocate(Machine machine) const;
-    std::string describe(const DeviceInfo& device) const;
-    double device_gib(const DeviceInfo& device) const;
+    Footprint bytes;       // of the rank that takes the most
+    int64_t saving_bytes;  // that the first rank's host holds while it writes a checkpoint or the model
+    bool kept = false;     // from the run being resumed
 };
 
-// Follows the flags, and shrinks a micro-batch that they leave open until it fits. If none does, it fails
-// with flags that would. `between_steps` rehearses validation and sampling.
-TrainingPlan plan_training(const Options& options, const Inputs& inputs, const Recipe& recipe,
-                           Machine machine, Type type, const Ranks& ranks, const Rehearsal& between_steps);
+// If no plan fits, fails with flags that would.
+TrainingPlan plan_training(const Options& options, const Job& job, const Hardware& hardware,
+                           const std::optional<Checkpoint>& resumed);
 
-// A trained model with no gradients, optimizer or saved activations, in the memory that its rehearsal took.
-struct LoadedModel {
-    int64_t batch;
-    Arena arena;
-    std::optional<Model> model;
+// Fails if other programs hold memory that the plan needs.
+Arenas allocate_arenas(const TrainingPlan& plan, const Job& job, const Hardware& hardware, Machine machine,
+                       const Ranks& ranks);
 
-    LoadedModel(const Options& options, const Inputs& inputs, const OpenDevice& device, int64_t context,
-                const Rehearsal& rehearse);
-    LoadedModel(const LoadedModel&) = delete;
-};
+// The micro-batch where memory is no limit. --val-batches counts in these, so that no plan changes a result.
+int64_t nominal_batch(const Options& options, const Job& job, const Hardware& hardware);

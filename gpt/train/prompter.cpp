@@ -64,7 +64,7 @@ void Prompter::converse(Model& model, uint64_t seed, std::istream& in, std::ostr
     }
 }
 
-void Prompter::rehearse(Model& model) const {
+void Prompter::rehearse(Model& model) {
     generate(model, Tokens(model.context()), 1, {}, [](int32_t) { return false; });
 }
 

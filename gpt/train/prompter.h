@@ -20,7 +20,7 @@ public:
     void converse(Model& model, uint64_t seed, std::istream& in, std::ostream& out) const;
 
     // Takes as much memory as either would.
-    void rehearse(Model& model) const;
+    static void rehearse(Model& model);
 
 private:
     Tokens prompt() const;

@@ -64,6 +64,11 @@ bool lies_in(const fs::path& path, const fs::path& folder) {
 
 }  // namespace
 
+std::optional<Checkpoint> newest_checkpoint(const fs::path& run) {
+    const std::map<int64_t, fs::path> checkpoints = list_checkpoints(run);
+    return checkpoints.empty() ? std::nullopt : std::optional(read_checkpoint(checkpoints.rbegin()->second));
+}
+
 RunFolder::RunFolder(const Options& options, const Ranks& ranks)
     : options_(options), ranks_(ranks), path_(options.out) {
     if (path_.empty()) return;
@@ -84,7 +89,7 @@ RunFolder::RunFolder(const Options& options, const Ranks& ranks)
             " already holds a model, and no checkpoint to resume from: choose another --out");
     require(options.resume || (checkpoints.empty() && !logged), options.out,
             " already holds a run: pass --resume to continue it, or choose another --out");
-    if (!checkpoints.empty()) resumed_ = read_checkpoint(checkpoints.rbegin()->second);
+    resumed_ = newest_checkpoint(path_);
 
     const std::string step = std::to_string(resumed_ ? resumed_->progress.step : 0);
     for (const std::string& other : ranks.exchange(step))

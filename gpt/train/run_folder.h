@@ -7,6 +7,8 @@
 #include "gpt/train/inputs.h"
 #include "gpt/train/optimizer.h"
 
+std::optional<Checkpoint> newest_checkpoint(const fs::path& run);
+
 class RunFolder {
 public:
     // Fails if using the folder could overwrite anything. Writes nothing.
