@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr const char* trash_name = ".train_gpt_discarded";
+
 // By step. Folders that are being written or removed have other names.
 std::map<int64_t, fs::path> list_checkpoints(const fs::path& run) {
     std::map<int64_t, fs::path> checkpoints;
@@ -23,7 +25,7 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& run) {
 
 // Takes a folder away in one move, so that no half of it is ever left under its name.
 void discard(const fs::path& folder) {
-    const fs::path trash = folder.parent_path() / ".train_gpt_discarded";
+    const fs::path trash = folder.parent_path() / trash_name;
     fs::remove_all(trash);
     fs::rename(folder, trash);
     fs::remove_all(trash);
@@ -109,6 +111,7 @@ void RunFolder::claim() {
     fs::create_directories(path_, error);
     require(!error, "cannot create ", options_.out, " (", error.message(), "): choose another --out");
     lock();
+    fs::remove_all(path_ / "checkpoints" / trash_name);  // what a kill left half removed
 }
 
 std::span<float> RunFolder::collect(Optimizer& optimizer, size_t kind, int64_t size) {
