@@ -27,8 +27,22 @@ enum Option : unsigned {
     gather = 1 << 14,
     scatter = 1 << 15,
     scaled = 1 << 16,
+    fp8 = 1 << 17,
+    twin = 1 << 18,
+    only_dv = 1 << 19,
 };
 using Options = unsigned;
+
+// An output that is of type `narrow` if the options say FP8, and else in the compute type.
+inline Tensor output(Trial& trial, int64_t rows, int64_t cols, Type narrow, Options options) {
+    const Tensor out = trial.output(rows, cols, options & fp8 ? narrow : trial.type);
+    return options & twin ? trial.with_twin(out) : out;
+}
+
+// An output that only FP8 has.
+inline Tensor fp8_output(Trial& trial, int64_t rows, int64_t cols, Type narrow, Options options) {
+    return options & fp8 ? output(trial, rows, cols, narrow, options) : Tensor{};
+}
 
 inline Tensor gradient(Trial& trial, int64_t rows, int64_t cols, bool wanted = true) {
     return wanted ? trial.variable(trial.normal(rows, cols), Type::f32) : Tensor{};
@@ -40,19 +54,27 @@ inline Tensor vector_if(Trial& trial, bool wanted, int64_t size, float mean = 0)
 
 inline Tensor scalar(Trial& trial, float value) { return trial.variable({1, 1, {value}}, Type::f32); }
 
-// Layouts are named as in BLAS: "nt" is a as it lies, times b transposed.
+// Layouts are named as in BLAS: "nt" is a as it lies, times b transposed. In FP8, a is a gradient unless the
+// layout is "nt".
 struct Product {
     int64_t m, n, k;
     std::string layout;
+    Options a = 0, b = a;  // `fp8`, and `twin`
+
+    // Tensor cores sum FP8 products in about 14 bits, even if for only a short run of the depth at a time.
+    Tolerance in_fp32() const { return {!(a & fp8) ? 0 : layout == "nt" ? 0.5 : 0.25}; }
 
     // The product's elements have a deviation of 1.
     Matmul op(Trial& trial, Tensor out, decltype(Matmul::epilogue) epilogue) const {
-        const auto operand = [&](char letter, int64_t rows, int64_t cols, float deviation) {
+        const auto operand = [&](char letter, int64_t rows, int64_t cols, float deviation, Type narrow,
+                                 Options options) {
             if (letter == 't') std::swap(rows, cols);
-            return Operand(trial.input(trial.normal(rows, cols, deviation)), letter == 't');
+            const Tensor values =
+                trial.input(trial.normal(rows, cols, deviation), options & fp8 ? narrow : trial.type);
+            return Operand(options & twin ? trial.with_twin(values) : values, letter == 't');
         };
-        return {operand(layout[0], m, k, 1), operand(layout[1], k, n, 1 / std::sqrt(float(k))), out,
-                epilogue};
+        return {operand(layout[0], m, k, 1, layout == "nt" ? Type::e4m3 : Type::e5m2, a),
+                operand(layout[1], k, n, 1 / std::sqrt(float(k)), Type::e4m3, b), out, epilogue};
     }
 };
 
@@ -64,20 +86,20 @@ inline void store(Trial& trial, const Product& p, Options options) {
     if (options & residual)
         store.residual = options & in_place ? out : trial.input(trial.normal(p.m, p.n), type);
     trial.run(p.op(trial, out, store));
-    trial.expect("out", out, options & fp32_out ? fp32_only : Tolerance{});
+    trial.expect("out", out, options & fp32_out ? p.in_fp32() : Tolerance{});
 }
 
 inline void accumulate(Trial& trial, const Product& p, Options options) {
     const Tensor out = gradient(trial, p.m, p.n), dbias = gradient(trial, 1, p.m, options & bias);
     trial.run(p.op(trial, out, epilogue::Accumulate{dbias}));
-    trial.expect("out", out, fp32_only);
-    trial.expect("bias_gradient", dbias, fp32_only);
+    trial.expect("out", out, p.in_fp32());
+    trial.expect("bias_gradient", dbias, p.in_fp32());
 }
 
 inline void activate(Trial& trial, const Product& p, Activation activation, Options options) {
-    const Tensor out = trial.output(p.m, is_gated(activation) ? p.n / 2 : p.n);
+    const Tensor out = output(trial, p.m, is_gated(activation) ? p.n / 2 : p.n, Type::e4m3, p.a);
     const epilogue::Activate epilogue{activation, vector_if(trial, options & bias, p.n),
-                                      options & slopes ? trial.output(p.m, p.n) : Tensor{}};
+                                      options & slopes ? output(trial, p.m, p.n, Type::e4m3, p.a) : Tensor{}};
     trial.run(p.op(trial, out, epilogue));
     // An unfused path rounds the product before the activation, which has two inputs if it is gated.
     trial.expect("out", out, {is_gated(activation) ? 1.5 : 1});
@@ -86,8 +108,12 @@ inline void activate(Trial& trial, const Product& p, Activation activation, Opti
 
 inline void times_slopes(Trial& trial, const Product& p, Options options) {
     const Values values = trial.normal(p.m, options & gated ? 2 * p.n : p.n);
-    const Tensor out = options & in_place ? trial.variable(values) : trial.output(values.rows, values.cols);
-    trial.run(p.op(trial, out, epilogue::TimesSlopes{options & in_place ? out : trial.input(values)}));
+    const Type type = p.a & fp8 ? Type::e4m3 : trial.type;
+    const Tensor slopes = options & in_place ? trial.variable(values, type) : trial.input(values, type);
+    Tensor out = options & in_place ? slopes : output(trial, values.rows, values.cols, Type::e5m2, p.a);
+    if (out.type == Type::e4m3)
+        out = trial.with_scaling({out.data, Type::e5m2, out.rows, out.cols, out.stride});
+    trial.run(p.op(trial, out, epilogue::TimesSlopes{slopes}));
     trial.expect("out", out);
 }
 
@@ -98,24 +124,31 @@ inline void expect_loss(Trial& trial, const LogitsLoss& op, int64_t count) {
     if (!op.row_scales) return;
     const Values scales = trial.read(op.row_scales.col_range(first, count));
     const Values targets = trial.read(op.targets.col_range(first, count));
-    Values others = trial.read(op.dlogits.row_range(first, count)), at_targets{count, 1};
+    Values others = trial.read(op.dlogits.row_range(first, count)), at_targets{count, 1}, stored{count, 1};
     for (int64_t row = 0; row < count; ++row) {
+        if (targets(0, row) >= 0) stored(row, 0) = others(row, int64_t(targets(0, row)));
         for (int64_t col = 0; col < others.cols; ++col) others(row, col) *= scales(0, row);
         if (targets(0, row) >= 0) std::swap(at_targets(row, 0), others(row, int64_t(targets(0, row))));
     }
     trial.expect("gradient at the targets", at_targets, {2});
-    trial.expect("gradient elsewhere", others, {2});
+    if (!is_fp8(op.dlogits.type)) return trial.expect("gradient elsewhere", others, {2});
+    trial.expect("entries at the targets", stored, fp32_only);
+    // Hopper first rounds to E4M3, which on average moves a number as much as six BF16 roundings can.
+    trial.expect("gradient elsewhere", others, {.roundings = 6, .rounded_to = Type::e5m2});
 }
 
 inline void run_loss(Trial& trial, const Values& x, const Values& weight, const std::vector<int32_t>& targets,
                      int64_t vocab, Options options) {
-    const LogitsLoss op{trial.input(x),
-                        trial.input(weight),
+    const Type type = options & fp8 ? Type::e4m3 : trial.type;
+    Tensor dlogits = output(trial, x.rows, weight.rows, Type::e5m2, options);
+    dlogits.scaling = nullptr;
+    const LogitsLoss op{trial.input(x, type),
+                        trial.input(weight, type),
                         trial.integers(targets),
                         vocab,
                         0.37f,
                         trial.output(1, x.rows, Type::f32),
-                        trial.output(x.rows, weight.rows),
+                        dlogits,
                         options & no_gradient ? Tensor{} : trial.output(1, x.rows, Type::f32)};
     trial.run(op);
     expect_loss(trial, op, x.rows);
@@ -135,7 +168,7 @@ inline void loss(Trial& trial, int64_t rows, int64_t width, int64_t vocab, Optio
 
 // Row r of x picks column r of the weight, so the logits are exactly these: `background` plus noise, one
 // `peak`, and `at_target`.
-inline void extreme_loss(Trial& trial, float background, float peak, float at_target) {
+inline void extreme_loss(Trial& trial, float background, float peak, float at_target, Options options = 0) {
     constexpr int64_t rows = 64, vocab = 1000;
     Values x{rows, rows}, weight = trial.normal(round_up(vocab, 128), rows, 1, background);
     const std::vector<int32_t> targets = trial.indices(rows, vocab);
@@ -144,7 +177,7 @@ inline void extreme_loss(Trial& trial, float background, float peak, float at_ta
         weight((targets[row] + 1 + 15 * row) % vocab, row) = peak;
         weight(targets[row], row) = at_target;
     }
-    run_loss(trial, x, weight, targets, vocab, 0);
+    run_loss(trial, x, weight, targets, vocab, options);
 }
 
 struct Heads {
@@ -176,22 +209,31 @@ inline void run_attention(Trial& trial, Tensor qkv, Tensor dout, Tensor out, Ten
     const auto statistics = [&, shape = attention_statistics(sequences, heads.query, length)] {
         return trial.output(1, shape.rows * shape.cols, Type::f32).reshaped(shape.rows, shape.cols);
     };
-    const Attention forward{
-        part(qkv, 0), part(qkv, 1),
-        part(qkv, 2), length,
-        heads.size,   options & documents ? document_bounds(trial, sequences, length) : Tensor{},
-        out,          statistics()};
+    const Attention forward{part(qkv, 0),
+                            part(qkv, 1),
+                            part(qkv, 2),
+                            length,
+                            heads.size,
+                            options & documents ? document_bounds(trial, sequences, length) : Tensor{},
+                            out,
+                            statistics(),
+                            fp8_output(trial, out.rows, out.cols, Type::e4m3, options)};
+    const Tensor narrowed = fp8_output(trial, dqkv.rows, dqkv.cols, Type::e5m2, options);
+    const auto dpart = [&](int i) {
+        return part(narrowed && (i == 2 || !(options & only_dv)) ? narrowed : dqkv, i);
+    };
     trial.run(forward);
-    trial.run(AttentionBackward{forward, dout, part(dqkv, 0), part(dqkv, 1), part(dqkv, 2), statistics()});
+    trial.run(AttentionBackward{forward, dout, dpart(0), dpart(1), dpart(2), statistics()});
 
     // The gradient of a score is a difference from dout . out, and out is rounded. When one key takes nearly
     // all the weight, the difference is several times smaller than its terms. With one key it is zero.
     const Tolerance through_scores{.roundings = options & sharp ? 6.0 : 2.0, .floor = 0.05};
-    const Tensor last = dqkv.row_range(qkv.rows - count, count);
-    trial.expect("out", out.row_range(qkv.rows - count, count));
-    trial.expect("dq", part(last, 0), through_scores);
-    trial.expect("dk", part(last, 1), through_scores);
-    trial.expect("dv", part(last, 2));
+    const auto last = [&](Tensor all) { return all.row_range(qkv.rows - count, count); };
+    trial.expect("out", last(out));
+    trial.expect("out_fp8", last(forward.out_fp8));
+    trial.expect("dq", last(dpart(0)), through_scores);
+    trial.expect("dk", last(dpart(1)), through_scores);
+    trial.expect("dv", last(dpart(2)));
 }
 
 // `sharp` gives scores a deviation of 36, so that their exponentials overflow unless the maximum is taken
@@ -241,9 +283,10 @@ inline void embed(Trial& trial, int64_t rows, int64_t width, int64_t vocab, Opti
 
 // Epsilon is large enough to matter. `in_place` writes dx over dresidual if there is one, and else over dout.
 inline void norm(Trial& trial, int64_t rows, int64_t width, Options options, float mean = 0.5f) {
-    const Norm op{options & rms ? NormKind::rms : NormKind::layer, 0.1f,
-                  trial.input(trial.normal(rows, width, 1, mean)), vector_if(trial, true, width, 1),
-                  vector_if(trial, options & bias, width),         trial.output(rows, width)};
+    const Norm op{
+        options & rms ? NormKind::rms : NormKind::layer, 0.1f,
+        trial.input(trial.normal(rows, width, 1, mean)), vector_if(trial, true, width, 1),
+        vector_if(trial, options & bias, width),         output(trial, rows, width, Type::e4m3, options)};
     const Tensor dout = trial.variable(trial.normal(rows, width, 1, 0.25f));
     const Tensor dresidual = options & residual ? trial.variable(trial.normal(rows, width)) : Tensor{};
     const Tensor dx = options & in_place ? (dresidual ? dresidual : dout) : trial.output(rows, width);
@@ -256,11 +299,13 @@ inline void norm(Trial& trial, int64_t rows, int64_t width, Options options, flo
                                 dx,
                                 gradient(trial, 1, width),
                                 gradient(trial, 1, width, options & bias),
-                                gradient(trial, 1, width, options & bias)};
+                                gradient(trial, 1, width, options & bias),
+                                fp8_output(trial, rows, width, Type::e5m2, options)};
     trial.run(op);
     trial.run(backward);
     trial.expect("out", op.out);
     trial.expect("dx", dx);
+    trial.expect("dx_fp8", backward.dx_fp8);
     trial.expect("dgain", backward.dgain, fp32_only);
     trial.expect("dbias", backward.dbias, fp32_only);
     trial.expect("dx_sums", backward.dx_sums);  // of dx before or after it is rounded
@@ -283,15 +328,15 @@ inline void rotary(Trial& trial, int64_t rows, Heads heads, Options options) {
                     vector_if(trial, options & gains, heads.size, 1),
                     0.1f,
                     options & in_place ? trial.variable(x) : trial.output(rows, width)};
-    const RotaryBackward backward{op, trial.variable(trial.normal(rows, width)),
-                                  gradient(trial, 1, heads.size, options & gains),
-                                  gradient(trial, 1, heads.size, options & gains)};
+    const RotaryBackward backward{
+        op, trial.variable(trial.normal(rows, width)), gradient(trial, 1, heads.size, options & gains),
+        gradient(trial, 1, heads.size, options & gains), fp8_output(trial, rows, width, Type::e5m2, options)};
     Rotary forward = op;
     if (options & in_place) forward.x = op.out;
     trial.run(forward);
     trial.run(backward);
     trial.expect("out", op.out);
-    trial.expect("dx", backward.dx);
+    trial.expect("dx", backward.dx_fp8 ? backward.dx_fp8 : backward.dx);
     trial.expect("dquery_gain", backward.dquery_gain, fp32_only);
     trial.expect("dkey_gain", backward.dkey_gain, fp32_only);
 }
@@ -303,6 +348,8 @@ inline void copy_rows(Trial& trial, int64_t count, int64_t width, Type from, Typ
     op.to = options & in_place
                 ? op.from
                 : trial.variable(trial.normal(options & scatter ? 2 * count : count, width), to);
+    if (options & twin) op.to = trial.with_twin(op.to);
+    if (is_fp8(to)) op.to = trial.with_scaling(op.to);
     if (options & gather) op.from_rows = trial.integers(trial.indices(count, op.from.rows));
     if (options & scatter) op.to_rows = trial.integers(places);
     if (options & scaled) op.scales = trial.input(trial.normal(1, count), Type::f32);

@@ -28,6 +28,104 @@ void add_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix, int
     CASE(prefix + "times_slopes_gated_in_place" + shape, times_slopes(t, backward, gated | in_place));
 }
 
+void add_fp8_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix, int64_t tokens, int64_t n,
+                          int64_t k) {
+    const std::string shape = concat("_", tokens, "x", n, "x", k);
+    const Product forward{tokens, n, k, "nt", fp8}, both_halves{tokens, round_up(n, 32), k, "nt", fp8};
+    const Product backward{tokens, n, k, "nn", fp8, fp8 | twin};
+    CASE(prefix + "store_residual" + shape, store(t, forward, bias | residual));
+    CASE(prefix + "store_backward" + shape, store(t, backward, 0));
+    CASE(prefix + "accumulate_twin_a" + shape, accumulate(t, {k, n, tokens, "tn", fp8 | twin, fp8}, 0));
+    CASE(prefix + "accumulate_bias" + shape, accumulate(t, {n, k, tokens, "tn", fp8, fp8 | twin}, bias));
+    CASE(prefix + "gelu_slopes" + shape, activate(t, forward, Activation::gelu, bias | slopes));
+    CASE(prefix + "swiglu_slopes" + shape, activate(t, both_halves, Activation::swiglu, slopes));
+    CASE(prefix + "times_slopes_in_place" + shape, times_slopes(t, backward, in_place));
+    CASE(prefix + "times_slopes_gated_in_place" + shape, times_slopes(t, backward, gated | in_place));
+    if (prefix.find("large") != prefix.npos) return;
+    CASE(prefix + "store_plain" + shape, store(t, forward, 0));
+    CASE(prefix + "store_in_place" + shape, store(t, forward, residual | in_place));
+    CASE(prefix + "store_backward_fp32" + shape, store(t, backward, fp32_out));
+    CASE(prefix + "accumulate_twin_b" + shape, accumulate(t, {n, k, tokens, "tn", fp8, fp8 | twin}, 0));
+    CASE(prefix + "accumulate_input_gradient" + shape, accumulate(t, backward, 0));
+    CASE(prefix + "gelu_plain" + shape, activate(t, forward, Activation::gelu, 0));
+    CASE(prefix + "swiglu_plain" + shape, activate(t, both_halves, Activation::swiglu, bias));
+    CASE(prefix + "times_slopes_apart" + shape, times_slopes(t, backward, 0));
+}
+
+// Each op that writes FP8 must saturate, report what it met before saturating, and never lower `largest`.
+void add_fp8_range_cases(std::vector<OpCase>& cases, const std::string& name, void (*body)(Trial&)) {
+    CASE(name + "_saturates", t.output_range = 0.25f, body(t));
+    CASE(name + "_keeps_largest", t.largest_before = 1000, body(t));
+}
+
+void add_fp8_cases(std::vector<OpCase>& cases) {
+    constexpr Type f32 = Type::f32, bf16 = Type::bf16, e4m3 = Type::e4m3;
+    add_fp8_matmul_cases(cases, "matmul_fp8_", 256, 384, 384);
+    add_fp8_matmul_cases(cases, "matmul_fp8_", 333, 208, 80);
+    add_fp8_matmul_cases(cases, "matmul_fp8_", 130, 1600, 320);
+    add_fp8_matmul_cases(cases, "matmul_fp8_", 5, 16, 16);
+    add_fp8_matmul_cases(cases, "matmul_fp8_large_", 4999, 2304, 400);
+    CASE("matmul_fp8_large_deep_twin_a", accumulate(t, {64, 144, 65536, "tn", fp8 | twin, fp8}, 0));
+    CASE("matmul_fp8_large_deep_twin_b", accumulate(t, {144, 64, 65536, "tn", fp8, fp8 | twin}, bias));
+    CASE("matmul_fp8_large_deep_backward", store(t, {130, 64, 65536, "nn", fp8, fp8 | twin}, 0));
+    CASE("matmul_fp8_large_deep_input_gradient", accumulate(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, 0));
+    CASE("matmul_fp8_large_many_tiles", accumulate(t, {12416, 768, 300, "tn", fp8, fp8 | twin}, 0));
+    add_fp8_range_cases(cases, "matmul_fp8_gelu", [](Trial& t) {
+        activate(t, {70, 192, 64, "nt", fp8}, Activation::gelu, slopes);
+    });
+    add_fp8_range_cases(cases, "matmul_fp8_times_slopes", [](Trial& t) {
+        times_slopes(t, {70, 192, 64, "nn", fp8, fp8 | twin}, gated);
+    });
+
+    CASE("loss_fp8_one_row", loss(t, 1, 64, 1000, fp8));
+    CASE("loss_fp8_mostly_padding", loss(t, 70, 32, 65, fp8));
+    CASE("loss_fp8_no_padding", loss(t, 256, 128, 768, fp8));
+    CASE("loss_fp8_masked", loss(t, 333, 80, 1100, fp8 | masked));
+    CASE("loss_fp8_all_masked", loss(t, 1, 64, 300, fp8 | masked));
+    CASE("loss_fp8_gpt2_vocabulary", loss(t, 9, 64, 50257, fp8));
+    CASE("loss_fp8_logits_near_100", extreme_loss(t, 100, 100, 100, fp8));
+    CASE("loss_fp8_logits_near_minus_100", extreme_loss(t, -100, -100, -100, fp8));
+    CASE("loss_fp8_target_200_below", extreme_loss(t, 0, 100, -100, fp8));
+    CASE("loss_fp8_target_nearly_certain", extreme_loss(t, 0, 0, 16, fp8));
+    CASE("loss_fp8_large_gpt2", loss(t, 300, 384, 50257, fp8 | masked));
+    CASE("loss_fp8_large_many_rows", loss(t, 4999, 192, 2300, fp8));
+
+    for (const int64_t size : {16, 64, 80, 128}) {
+        const std::string name = concat("attention_fp8_head", size);
+        CASE(name, attention(t, 2, 200, {2, 2, size}, fp8));
+        CASE(name + "_only_dv", attention(t, 2, 129, {4, 2, size}, fp8 | only_dv | documents));
+    }
+    CASE("attention_fp8_head8", attention(t, 2, 63, {4, 2, 8}, fp8));
+    CASE("attention_fp8_large", attention(t, 4, 1024, {12, 12, 64}, fp8));
+    add_fp8_range_cases(cases, "attention_fp8", [](Trial& t) { attention(t, 1, 70, {2, 1, 64}, fp8); });
+
+    for (const int64_t width : {16, 80, 768, 896, 1536, 1600, 4096, 8192}) {
+        CASE(concat("norm_fp8_layer_", width), norm(t, 77, width, fp8 | twin | bias | residual | in_place));
+        CASE(concat("norm_fp8_rms_", width), norm(t, 35, width, fp8 | twin | rms));
+    }
+    CASE("norm_fp8_one_row", norm(t, 1, 768, fp8 | twin | bias));
+    CASE("norm_fp8_no_twin", norm(t, 100, 896, fp8 | rms | residual));
+    CASE("norm_fp8_large", norm(t, 20001, 272, fp8 | twin | bias | residual));
+    add_fp8_range_cases(cases, "norm_fp8", [](Trial& t) { norm(t, 40, 128, fp8 | twin); });
+
+    for (const int64_t size : {8, 64, 80, 128}) {
+        CASE(concat("rotary_fp8_head", size), rotary(t, 77, {3, 1, size}, fp8));
+        CASE(concat("rotary_fp8_gains_head", size), rotary(t, 77, {4, 2, size}, fp8 | gains));
+    }
+    CASE("rotary_fp8_large", rotary(t, 9001, {3, 3, 128}, fp8 | gains));
+    add_fp8_range_cases(cases, "rotary_fp8", [](Trial& t) { rotary(t, 40, {2, 2, 64}, fp8); });
+
+    CASE("copy_rows_fp8_weight", copy_rows(t, 768, 320, bf16, e4m3, twin));
+    CASE("copy_rows_fp8_master", copy_rows(t, 208, 80, f32, e4m3, twin));
+    CASE("copy_rows_fp8_one_row", copy_rows(t, 1, 16, bf16, e4m3, twin));
+    CASE("copy_rows_fp8_gather", copy_rows(t, 333, 1600, bf16, e4m3, gather | scaled | twin));
+    CASE("copy_rows_fp8_scatter", copy_rows(t, 333, 80, bf16, e4m3, scatter));
+    CASE("copy_rows_fp8_rescale", copy_rows(t, 333, 272, e4m3, e4m3, scaled | twin));
+    CASE("copy_rows_fp8_widen", copy_rows(t, 77, 80, e4m3, bf16, gather | scaled));
+    CASE("copy_rows_fp8_to_fp32", copy_rows(t, 77, 80, e4m3, f32, 0));
+    add_fp8_range_cases(cases, "copy_rows_fp8", [](Trial& t) { copy_rows(t, 40, 64, bf16, e4m3, twin); });
+}
+
 }  // namespace
 
 std::vector<OpCase> op_cases() {
@@ -144,5 +242,7 @@ std::vector<OpCase> op_cases() {
     CASE("adamw_no_weights", adamw(t, 1, 0, 2, 16, 1, false));
     CASE("adamw_infinite_norm", adamw(t, 1000, 0, 2, INFINITY, 1));
     CASE("adamw_nan_norm", adamw(t, 1000, 0, 2, NAN, 0));
+
+    add_fp8_cases(cases);
     return cases;
 }

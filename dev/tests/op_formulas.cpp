@@ -9,12 +9,16 @@ namespace {
 
 using Vector = std::vector<double>;
 
+double scale_of(Tensor tensor) { return tensor.scaling ? tensor.scaling->scale : 1; }
+
 // An absent tensor reads as zero, and ignores writes.
 double get(Tensor tensor, int64_t row, int64_t col) {
     const int64_t offset = row * tensor.stride + col;
     if (!tensor) return 0;
     if (tensor.type == Type::bf16) return float(static_cast<BF16*>(tensor.data)[offset]);
     if (tensor.type == Type::i32) return static_cast<int32_t*>(tensor.data)[offset];
+    if (tensor.type == Type::e4m3) return float(static_cast<E4M3*>(tensor.data)[offset]) / scale_of(tensor);
+    if (tensor.type == Type::e5m2) return float(static_cast<E5M2*>(tensor.data)[offset]) / scale_of(tensor);
     return static_cast<float*>(tensor.data)[offset];
 }
 
@@ -23,9 +27,15 @@ void set(Tensor tensor, int64_t row, int64_t col, double value) {
     if (!tensor) return;
     if (tensor.type == Type::bf16) {
         tensor.as<BF16>()[offset] = BF16(float(value));
+    } else if (tensor.type == Type::e4m3) {
+        tensor.as<E4M3>()[offset] = E4M3(float(value * scale_of(tensor)));
+    } else if (tensor.type == Type::e5m2) {
+        tensor.as<E5M2>()[offset] = E5M2(float(value * scale_of(tensor)));
     } else {
         tensor.as<float>()[offset] = float(value);
     }
+    if (tensor.scaling) tensor.scaling->largest = std::max(tensor.scaling->largest, float(std::abs(value)));
+    if (tensor.twin_data) set(tensor.twin(), col, row, value);
 }
 
 void add(Tensor tensor, int64_t row, int64_t col, double value) {
@@ -129,11 +139,15 @@ void formula(const LogitsLoss& op) {
         const int64_t target = index(op.targets, row);
         const double log_sum = log_sum_exp(logits);
         set(op.losses, 0, row, target < 0 ? 0 : log_sum - logits[target]);
-        set(op.row_scales, 0, row, op.scale);
-        for (int64_t col = 0; col < op.dlogits.cols; ++col) {
-            const bool counts = target >= 0 && col < op.vocab;
-            set(op.dlogits, row, col, counts ? std::exp(logits[col] - log_sum) - (col == target) : 0);
+        Vector gradient(op.dlogits.cols);
+        for (int64_t col = 0; target >= 0 && col < op.vocab; ++col) {
+            gradient[col] = std::exp(logits[col] - log_sum) - (col == target);
         }
+        const double unit =
+            is_fp8(op.dlogits.type) && target >= 0 ? -gradient[target] / fp8_target_gradient : 1;
+        for (double& entry : gradient) entry /= unit;
+        set_row(op.dlogits, row, gradient);
+        set(op.row_scales, 0, row, op.scale * unit);
     }
 }
 
@@ -193,6 +207,7 @@ void formula(const NormBackward& op) {
             add(op.dx_sums, 0, col, dx[col]);
         }
         set_row(op.dx, row, dx);
+        set_row(op.dx_fp8, row, dx);
     }
 }
 
@@ -235,7 +250,7 @@ void formula(const RotaryBackward& op) {
                     norm_backward(NormKind::rms, forward.epsilon, row_of(head_of(forward.x, head, size), row),
                                   gain, dx, is_query ? op.dquery_gain : op.dkey_gain);
             }
-            set_row(dhead, row, dx);
+            set_row(op.dx_fp8 ? head_of(op.dx_fp8, head, size) : dhead, row, dx);
         }
     }
 }
@@ -271,8 +286,9 @@ int64_t first_key(const Attention& op, int64_t row) {
 }
 
 void formula(const Attention& op) {
-    attend(op.q, op.k, op.v, op.head_size, op.out,
-           [&](int64_t row) { return std::pair(first_key(op, row), row); });
+    const auto visible = [&](int64_t row) { return std::pair(first_key(op, row), row); };
+    attend(op.q, op.k, op.v, op.head_size, op.out, visible);
+    if (op.out_fp8) attend(op.q, op.k, op.v, op.head_size, op.out_fp8, visible);
 }
 
 void formula(const CachedAttention& op) {

@@ -5,7 +5,7 @@
 namespace {
 
 constexpr int64_t guard_bytes = 4096;
-constexpr uint8_t poison = 0xff;  // NaN in both floating types
+constexpr uint8_t poison = 0xff;  // NaN in every floating type
 
 Tensor words(void* data, size_t bytes) { return {data, Type::bf16, 1, int64_t(bytes / 2)}; }
 
@@ -15,8 +15,13 @@ double mean_square(const float* values, int64_t count) {
     return sum / double(count);
 }
 
+Tensor as_tensor(Scaling* scaling) { return {scaling, Type::f32, 1, 2}; }
+
+// The widest gap between neighbouring FP8 values, relative to them.
+double fp8_step(Type type) { return type == Type::e4m3 ? 0x1p-3 : type == Type::e5m2 ? 0x1p-2 : 0; }
+
 // One wrong element hardly moves a large tensor's error, so each element has a bound of its own, too.
-std::string compare(const Values& got, const Values& want, double tolerance, double floor) {
+std::string compare(const Values& got, const Values& want, double tolerance, double floor, double step) {
     constexpr double element_slack = 16;
     const double size = std::max(floor, std::sqrt(mean_square(want.data.data(), want.rows * want.cols)));
     double squared_error = 0;
@@ -28,7 +33,8 @@ std::string compare(const Values& got, const Values& want, double tolerance, dou
         for (int64_t col = 0; col < want.cols; ++col) {
             const double error = std::abs(double(got(row, col)) - want(row, col));
             squared_error += error * error;
-            if (error <= element_slack * tolerance * (std::abs(want(row, col)) + row_size)) continue;
+            const double magnitude = std::abs(want(row, col));
+            if (error <= element_slack * tolerance * (magnitude + row_size) + step * magnitude) continue;
             const bool new_row = row != last_wrong_row;
             wrong_rows += new_row;
             last_wrong_row = row;
@@ -39,11 +45,13 @@ std::string compare(const Values& got, const Values& want, double tolerance, dou
         }
     }
     const double error = std::sqrt(squared_error / double(want.data.size()));
-    if (wrong == 0 && error <= tolerance * size) return "";
+    // A share of tolerance / step of the elements may move by a step, and in a small tensor a few may.
+    const double allowed = tolerance + std::sqrt(tolerance * step) + 3 * step / std::sqrt(want.data.size());
+    if (wrong == 0 && error <= allowed * size) return "";
     if (wrong == 0) examples = concat("    (0, 0): got ", got(0, 0), ", want ", want(0, 0), "\n");
-    return concat(" [", want.rows, ", ", want.cols, "]: relative error ", error / size, ", allowed ",
-                  tolerance, "; ", wrong, " elements far off in ", wrong_rows, " rows, the last being ",
-                  last_wrong_row, "\n", examples);
+    return concat(" [", want.rows, ", ", want.cols, "]: relative error ", error / size, ", allowed ", allowed,
+                  "; ", wrong, " elements far off in ", wrong_rows, " rows, the last being ", last_wrong_row,
+                  "\n", examples);
 }
 
 }  // namespace
@@ -78,7 +86,8 @@ void Trial::copy(Tensor to, Tensor from) {
 }
 
 Tensor Trial::place(Tensor shape, const void* elements, bool writable) {
-    if (shape.rows > 1) shape.stride = round_up(shape.cols, 8) + 8;
+    const int64_t unit = is_fp8(shape.type) ? 16 : 8;
+    if (shape.rows > 1) shape.stride = round_up(shape.cols, unit) + unit;
     const int64_t row_bytes = shape.cols * size_of(shape.type), pitch = shape.stride * size_of(shape.type);
     std::vector<uint8_t> image(shape.rows * pitch + 2 * guard_bytes, poison);
     for (int64_t row = 0; elements && row < shape.rows; ++row) {
@@ -95,7 +104,48 @@ Tensor Trial::place(Tensor shape, const void* elements, bool writable) {
 Tensor Trial::place(const Values& values, Type type, bool writable) {
     const Tensor shape{nullptr, type, values.rows, values.cols};
     if (type == Type::f32) return place(shape, values.data.data(), writable);
-    return place(shape, std::vector<BF16>(values.data.begin(), values.data.end()).data(), writable);
+    if (type == Type::bf16)
+        return place(shape, std::vector<BF16>(values.data.begin(), values.data.end()).data(), writable);
+
+    float largest = 0;
+    for (const float value : values.data) largest = std::max(largest, std::abs(value));
+    const float scale = next_scale(type, largest);
+    std::vector<uint8_t> bytes(values.data.size());
+    std::transform(values.data.begin(), values.data.end(), bytes.begin(), [=](float value) {
+        return type == Type::e4m3 ? E4M3(value * scale).bits : E5M2(value * scale).bits;
+    });
+    Tensor tensor = place(shape, bytes.data(), writable);
+    tensor.scaling = place({scale, largest_before}, writable);
+    return tensor;
+}
+
+float Trial::next_scale(Type type, float range) {
+    const float most = type == Type::e4m3 ? E4M3::most : E5M2::most;
+    return std::ldexp(1.0f, std::ilogb(most / range) - scales_made_++ % 3);
+}
+
+Scaling* Trial::place(Scaling scaling, bool writable) {
+    return static_cast<Scaling*>(place(as_tensor(nullptr), &scaling, writable).data);
+}
+
+Tensor Trial::with_scaling(Tensor output) {
+    output.scaling = place({next_scale(output.type, output_range), largest_before}, true);
+    return output;
+}
+
+Tensor Trial::with_twin(Tensor tensor) {
+    const auto buffer = std::find_if(buffers_.begin(), buffers_.end(),
+                                     [&](const Buffer& known) { return known.tensor.data == tensor.data; });
+    std::vector<uint8_t> bytes(tensor.size());
+    for (int64_t row = 0; row < tensor.rows; ++row) {
+        for (int64_t col = 0; col < tensor.cols; ++col) {
+            bytes[col * tensor.rows + row] = buffer->image[guard_bytes + row * tensor.stride + col];
+        }
+    }
+    const Tensor twin =
+        place({nullptr, tensor.type, tensor.cols, tensor.rows}, bytes.data(), buffer->writable);
+    tensor.twin_data = twin.data, tensor.twin_stride = twin.stride;
+    return tensor;
 }
 
 Tensor Trial::input(const Values& values, std::optional<Type> type) {
@@ -107,7 +157,8 @@ Tensor Trial::variable(const Values& values, std::optional<Type> type) {
 }
 
 Tensor Trial::output(int64_t rows, int64_t cols, std::optional<Type> type) {
-    return place({nullptr, type.value_or(this->type), rows, cols}, nullptr, true);
+    const Tensor tensor = place({nullptr, type.value_or(this->type), rows, cols}, nullptr, true);
+    return is_fp8(tensor.type) ? with_scaling(tensor) : tensor;
 }
 
 Tensor Trial::integers(const std::vector<int32_t>& values) {
@@ -127,7 +178,13 @@ Values Trial::read(Tensor tensor) {
     };
     if (tensor.type == Type::bf16) return read_as(std::vector<BF16>(tensor.size()));
     if (tensor.type == Type::i32) return read_as(std::vector<int32_t>(tensor.size()));
-    return read_as(std::vector<float>(tensor.size()));
+    if (tensor.type == Type::f32) return read_as(std::vector<float>(tensor.size()));
+
+    Values values = tensor.type == Type::e4m3 ? read_as(std::vector<E4M3>(tensor.size()))
+                                              : read_as(std::vector<E5M2>(tensor.size()));
+    const float scale = tensor.scaling ? read(as_tensor(tensor.scaling))(0, 0) : 1;
+    for (float& value : values.data) value /= scale;
+    return values;
 }
 
 void Trial::expect(const std::string& name, Values values, Tolerance tolerance) {
@@ -135,7 +192,22 @@ void Trial::expect(const std::string& name, Values values, Tolerance tolerance) 
 }
 
 void Trial::expect(const std::string& name, Tensor tensor, Tolerance tolerance) {
-    if (tensor) expect(name, read(tensor), tolerance);
+    if (!tensor) return;
+    if (tensor.scaling) {
+        // The worst element is further off than the average one.
+        expect(name + "'s largest", as_tensor(tensor.scaling).col_range(1, 1), {2 * tolerance.roundings});
+    }
+    tolerance.rounded_to = tensor.type;
+    expect(name, read(tensor), tolerance);
+    if (!tensor.twin_data) return;
+    const Values &values = results_.back().values, twin = read(tensor.twin());
+    for (int64_t i = 0; i < tensor.size(); ++i) {
+        const int64_t row = i / tensor.cols, col = i % tensor.cols;
+        if (values(row, col) == twin(col, row)) continue;
+        wrong_twins_ += concat(name, "'s twin differs at (", row, ", ", col, "): ", twin(col, row), " for ",
+                               values(row, col), "\n");
+        break;
+    }
 }
 
 std::string Trial::stray_writes() {
@@ -161,11 +233,12 @@ std::string Trial::stray_writes() {
 std::string Trial::errors_against(const Trial& reference) const {
     require(!results_.empty() && results_.size() == reference.results_.size(),
             "a case must expect something");
-    std::string report;
+    std::string report = wrong_twins_;
     for (size_t i = 0; i < results_.size(); ++i) {
         const auto& [name, values, tolerance] = results_[i];
         const double allowed = 1e-4 + (type == Type::bf16 ? tolerance.roundings * 0x1p-8 : 0);
-        const std::string errors = compare(values, reference.results_[i].values, allowed, tolerance.floor);
+        const std::string errors = compare(values, reference.results_[i].values, allowed, tolerance.floor,
+                                           fp8_step(tolerance.rounded_to));
         if (!errors.empty()) report += name + errors;
     }
     return report;

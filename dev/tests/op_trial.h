@@ -20,10 +20,11 @@ struct Values {
 
 // How far a result may lie from the reference, as a relative error of the whole tensor. FP32 arithmetic is
 // allowed 1e-4. One BF16 rounding moves a number by at most 2^-8 of itself, and a BF16 run is allowed
-// `roundings` times that on top.
+// `roundings` times that on top. In an FP8 result, such an error may tip a number to the next FP8 value.
 struct Tolerance {
     double roundings = 1;
     double floor = 0;  // for a result that may cancel to nothing: the least size that errors are relative to
+    Type rounded_to = Type::f32;  // `expect` fills this in for a tensor
 };
 constexpr Tolerance fp32_only{0};
 
@@ -47,12 +48,19 @@ public:
     Tensor variable(const Values& values, std::optional<Type> type = {});
     Tensor output(int64_t rows, int64_t cols, std::optional<Type> type = {});
 
+    // FP8 tensors come with scales, which differ from one to the next. An input's fits its values.
+    float output_range = 16;       // outputs saturate between one and eight times this
+    float largest_before = 0.01f;  // of outputs
+    Tensor with_scaling(Tensor output);
+    Tensor with_twin(Tensor tensor);
+
     Tensor integers(const std::vector<int32_t>& values);
     Tensor unguarded(int64_t rows, int64_t cols, std::optional<Type> type = {});  // for huge tensors
 
     Values read(Tensor tensor);
     void expect(const std::string& name, Values values, Tolerance tolerance = {});
-    void expect(const std::string& name, Tensor tensor, Tolerance tolerance = {});  // unless it is absent
+    // Unless it is absent. With an FP8 tensor come its twin and its `largest`.
+    void expect(const std::string& name, Tensor tensor, Tolerance tolerance = {});
 
     // Each of these describes what is wrong, and is empty if nothing is.
     std::string stray_writes();
@@ -74,10 +82,14 @@ private:
 
     Tensor place(Tensor shape, const void* elements, bool writable);
     Tensor place(const Values& values, Type type, bool writable);
+    float next_scale(Type type, float range);
+    Scaling* place(Scaling scaling, bool writable);
     void copy(Tensor to, Tensor from);
 
     Backend& backend_;
     uint64_t random_state_ = 1;
+    int scales_made_ = 0;
+    std::string wrong_twins_;
     std::vector<Buffer> buffers_;
     std::vector<Allocation> unguarded_;
     std::vector<Result> results_;

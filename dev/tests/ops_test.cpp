@@ -1,5 +1,5 @@
 // Runs the table of op cases on every back end: the CPU against the formulas, and the GPU against the CPU.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <map>
 
@@ -92,6 +92,40 @@ void drop_last_term(Matmul& op) {
     shorten(op.b.values, !op.b.transposed);
 }
 
+// Every code survives a round trip, and what lies between two goes to the nearer, or at a tie to the even
+// one.
+template <class Fp8>
+void expect_nearest_even(int last_code, float smallest) {
+    const auto value = [](int code) { return float(std::bit_cast<Fp8>(uint8_t(code))); };
+    EXPECT_EQ(value(1), smallest);
+    EXPECT_EQ(value(last_code), Fp8::most);
+    for (int code = 0; code < last_code; ++code) {
+        const float middle = (value(code) + value(code + 1)) / 2;
+        EXPECT_EQ(Fp8(-value(code)).bits, code | 0x80);
+        EXPECT_EQ(Fp8(std::nextafter(middle, 0.0f)).bits, code);
+        EXPECT_EQ(Fp8(middle).bits, code + code % 2);
+        EXPECT_EQ(Fp8(std::nextafter(middle, INFINITY)).bits, code + 1);
+    }
+    EXPECT_EQ(Fp8(INFINITY).bits, last_code);
+    EXPECT_TRUE(std::isnan(float(Fp8(NAN))));
+}
+
+TEST(Fp8, RoundsToNearestEvenAndSaturates) {
+    expect_nearest_even<E4M3>(0x7e, 0x1p-9f);
+    expect_nearest_even<E5M2>(0x7b, 0x1p-16f);
+}
+
+TEST(Fp8, TheCpuRefusesWhatNoGpuKernelTakes) {
+    const auto expect_refused = [](const std::string& name, const std::function<void(Matmul&)>& spoil) {
+        EXPECT_THAT([&] { expect_caught<Matmul>("matmul_fp8_" + name + "_333x208x80", bf16, {}, spoil); },
+                    testing::ThrowsMessage<std::exception>(testing::HasSubstr("FP8")));
+    };
+    expect_refused("store_backward", [](Matmul& op) { op.b.values.twin_data = nullptr; });
+    expect_refused("store_backward", [](Matmul& op) { op.b.values.twin_stride -= 8; });
+    expect_refused("store_plain", [](Matmul& op) { op.a.values.type = Type::e5m2; });
+    expect_refused("accumulate_twin_a", [](Matmul& op) { op.a.values.twin_data = nullptr; });
+}
+
 TEST(PlantedBug, OneTermMissingFromEachDotProduct) {
     expect_caught<Matmul>("matmul_store_rows_8", bf16, {"out ["}, drop_last_term);
     expect_caught<Matmul>("matmul_swiglu_nt", bf16, {"out [", "slopes ["}, drop_last_term);
@@ -132,6 +166,19 @@ TEST(PlantedBug, LastRowIsLeftOut) {
 TEST(PlantedBug, WritesOneElementTooMany) {
     expect_caught<Norm>("norm_one_row", bf16, {"stray write at (1, 0)"},
                         [](auto& op) { op.x.rows = op.out.rows = 2; });
+}
+
+TEST(PlantedBug, Fp8TwinOrScalingIsForgotten) {
+    expect_caught<Norm>("norm_fp8_layer_80", bf16, {"out's twin differs"},
+                        [](auto& op) { op.out.twin_data = nullptr; });
+    expect_caught<NormBackward>("norm_fp8_layer_80", bf16, {"dx_fp8 [", "dx_fp8's largest ["},
+                                [](auto& op) { op.dx_fp8.scaling = nullptr; });
+}
+
+TEST(PlantedBug, Fp8ResultIsSlightlyWrong) {
+    expect_caught<Norm>("norm_fp8_layer_768", bf16, {"out ["}, [](auto& op) { op.epsilon *= 1.3f; });
+    expect_caught<Matmul>("matmul_fp8_accumulate_bias_333x208x80", bf16, {"out [", "bias_gradient ["},
+                          drop_last_term);
 }
 
 TEST(PlantedBug, LastBitsDifferBetweenRuns) {
