@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "dev/tests/op_trial.h"
+#include "kernels/rescale.h"
 
 namespace op_bodies {
 
@@ -371,6 +372,30 @@ inline void sum(Trial& trial, int64_t size, int64_t offset) {
         trial.run(Sum{x, squares, total});
         trial.expect(squares ? "squares" : "sum", total, fp32_only);
     }
+}
+
+// Three ranks' tensors, of which some are all zeros. Each `largest` is within `spread` times its peak either
+// way.
+inline void rescale(Trial& trial, int64_t count, float spread, float squared_norm) {
+    constexpr int64_t ranks = 3;
+    Values scalings{1, ranks * 2 * count}, peaks{1, count};
+    std::vector<int32_t> types(count);
+    for (int64_t i = 0; i < count; ++i) {
+        const Type type = i % 3 ? Type::e4m3 : Type::e5m2;
+        types[i] = int32_t(type);
+        peaks(0, i) = i % 7 == 6 ? 0 : std::exp2(3 * trial.uniform());
+        for (int64_t at = 2 * i; at < scalings.cols; at += 2 * count) {
+            scalings(0, at) = scale_for(peaks(0, i), type);
+            scalings(0, at + 1) = peaks(0, i) * std::pow(spread, 2 * trial.uniform() - 1);
+        }
+    }
+    const Rescale op{trial.variable(scalings, Type::f32).reshaped(ranks, 2 * count), trial.integers(types),
+                     trial.variable(peaks, Type::f32), scalar(trial, squared_norm), trial.integers({7})};
+    trial.run(op);
+    trial.expect("scalings", op.scalings, fp32_only);
+    trial.expect("peaks", op.peaks, fp32_only);
+    trial.expect("misfit", op.misfit, fp32_only);
+    trial.expect("1 / squared_norm", Values{1, 1, {1 / trial.read(op.squared_norm)(0, 0)}}, fp32_only);
 }
 
 // Two steps, with a rate, a decay and an epsilon that are large enough to matter.

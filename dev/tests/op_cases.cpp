@@ -69,6 +69,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("matmul_fp8_large_deep_twin_b", accumulate(t, {144, 64, 65536, "tn", fp8, fp8 | twin}, bias));
     CASE("matmul_fp8_large_deep_backward", store(t, {130, 64, 65536, "nn", fp8, fp8 | twin}, 0));
     CASE("matmul_fp8_large_deep_input_gradient", accumulate(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, 0));
+    CASE("matmul_fp8_large_many_lots", accumulate(t, {64, 4112, 16500, "tn", fp8 | twin, fp8}, 0));
     CASE("matmul_fp8_large_many_tiles", accumulate(t, {12416, 768, 300, "tn", fp8, fp8 | twin}, 0));
     add_fp8_range_cases(cases, "matmul_fp8_gelu", [](Trial& t) {
         activate(t, {70, 192, 64, "nt", fp8}, Activation::gelu, slopes);
@@ -106,6 +107,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("norm_fp8_one_row", norm(t, 1, 768, fp8 | twin | bias));
     CASE("norm_fp8_no_twin", norm(t, 100, 896, fp8 | rms | residual));
     CASE("norm_fp8_large", norm(t, 20001, 272, fp8 | twin | bias | residual));
+    CASE("norm_fp8_large_gpt2", norm(t, 17000, 768, fp8 | twin | bias | residual | in_place));
     add_fp8_range_cases(cases, "norm_fp8", [](Trial& t) { norm(t, 40, 128, fp8 | twin); });
 
     for (const int64_t size : {8, 64, 80, 128}) {
@@ -124,6 +126,10 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("copy_rows_fp8_widen", copy_rows(t, 77, 80, e4m3, bf16, gather | scaled));
     CASE("copy_rows_fp8_to_fp32", copy_rows(t, 77, 80, e4m3, f32, 0));
     add_fp8_range_cases(cases, "copy_rows_fp8", [](Trial& t) { copy_rows(t, 40, 64, bf16, e4m3, twin); });
+
+    CASE("rescale_fp8_fitting", rescale(t, 1500, 3, 2));
+    CASE("rescale_fp8_misfits", rescale(t, 300, 1000, 2));
+    CASE("rescale_fp8_infinite_norm", rescale(t, 20, 1000, INFINITY));
 }
 
 }  // namespace

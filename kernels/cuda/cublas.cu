@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/fp8.cuh"
+
 namespace {
 
 void check(cublasStatus_t status, const char* doing) {
@@ -11,7 +13,25 @@ void check(cublasStatus_t status, const char* doing) {
             cublasLtGetStatusString(status));
 }
 
-cudaDataType cuda_type(Type type) { return type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F; }
+cudaDataType cuda_type(Type type) {
+    if (is_fp8(type)) return type == Type::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    return type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
+// The library multiplies an FP8 product by a number in device memory. That takes the end of its workspace.
+constexpr int64_t fp8_workspace_bytes = Cublas::workspace_bytes - 256;
+
+int64_t library_bytes(const Operand& a) {
+    return is_fp8(a.values.type) ? fp8_workspace_bytes : Cublas::workspace_bytes;
+}
+
+float* fp8_factor(void* workspace) {
+    return static_cast<float*>(workspace) + fp8_workspace_bytes / sizeof(float);
+}
+
+__global__ void unscale_kernel(const Scaling* a, const Scaling* b, float* factor) {
+    *factor = 1 / (scale_of(a) * scale_of(b));
+}
 
 // The library's kernels tell alignments apart up to 16 bytes. Promising no more than that means that the
 // choice of kernel, and so the result's bits, does not depend on where a tensor happens to lie.
@@ -43,10 +63,12 @@ struct Cublas::Problem {
     Tensor addend, out, bias;
 
     // All that a plan depends on.
-    std::array<int64_t, 16> key() const {
+    std::array<int64_t, 18> key() const {
         return {out.rows,
                 out.cols,
                 a.cols(),
+                int64_t(a.values.type),
+                int64_t(b.values.type),
                 int64_t(out.type),
                 a.transposed,
                 b.transposed,
@@ -87,10 +109,15 @@ std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Problem& problem) const {
         set(plan->matmul, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
         set(plan->matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
     }
+    if (is_fp8(a.values.type)) {
+        const bool forward = a.values.type == Type::e4m3 && b.values.type == Type::e4m3;
+        set(plan->matmul, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(forward));
+        set(plan->matmul, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, fp8_factor(workspace_));
+    }
 
     cublasLtMatmulPreferenceOpaque_t wishes;
     check(cublasLtMatmulPreferenceInit(&wishes), "describing a search");
-    set(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_bytes));
+    set(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(library_bytes(a)));
     set(wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b.values));
     set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a.values));
@@ -110,9 +137,13 @@ std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Problem& problem) const {
 
 void Cublas::multiply(cudaStream_t stream, const Operand& a, const Operand& b, const Tensor& out,
                       const Tensor& bias, const Tensor& addend) {
-    require(a.values.type == Type::bf16 && b.values.type == Type::bf16 && a.rows() == out.rows &&
-                b.cols() == out.cols && a.cols() == b.rows(),
+    const bool fp8 = is_fp8(a.values.type);
+    if (fp8 && !b.transposed) return multiply(stream, a, transposed(b.values.twin()), out, bias, addend);
+    const bool types_fit = fp8 ? is_fp8(b.values.type) && !a.transposed
+                               : a.values.type == Type::bf16 && b.values.type == Type::bf16;
+    require(types_fit && a.rows() == out.rows && b.cols() == out.cols && a.cols() == b.rows(),
             "internal error: a matmul's operands do not fit");
+    if (fp8) unscale_kernel<<<1, 1, 0, stream>>>(a.values.scaling, b.values.scaling, fp8_factor(workspace_));
     const Problem problem{a, b, addend ? addend : out, out, bias};
     std::shared_ptr<Plan>& plan = plans_[problem.key()];
     if (!plan) plan = make_plan(problem);
@@ -121,6 +152,6 @@ void Cublas::multiply(cudaStream_t stream, const Operand& a, const Operand& b, c
     const float alpha = 1, beta = addend ? 1 : 0;
     check(cublasLtMatmul(handle_.get(), &plan->matmul, &alpha, b.values.data, &plan->b, a.values.data,
                          &plan->a, &beta, problem.addend.data, &plan->addend, out.data, &plan->out,
-                         &plan->algorithm, workspace_, workspace_bytes, stream),
+                         &plan->algorithm, workspace_, library_bytes(a), stream),
           "multiplying");
 }

@@ -16,6 +16,8 @@ public:
 
     // out = a b + bias + addend, from BF16 operands with FP32 sums. `bias` [1, n] and `addend` [m, n] are
     // optional and in out's type, BF16 or FP32; `addend` may be `out`.
+    //
+    // FP8 operands are read along their depth: a is not transposed, and b is or has a twin. The bias is BF16.
     void multiply(cudaStream_t stream, const Operand& a, const Operand& b, const Tensor& out,
                   const Tensor& bias = {}, const Tensor& addend = {});
 
@@ -26,5 +28,5 @@ private:
 
     std::shared_ptr<cublasLtContext> handle_;
     void* workspace_;
-    std::map<std::array<int64_t, 16>, std::shared_ptr<Plan>> plans_;
+    std::map<std::array<int64_t, 18>, std::shared_ptr<Plan>> plans_;
 };

@@ -29,7 +29,7 @@ struct Queue {
 
 template <class Kernel>
 void allow_shared_bytes(Kernel kernel, int bytes) {
-    if (bytes <= 48 << 10) return;
+    if (bytes <= 32 << 10) return;  // a kernel gets 48 KiB unasked, its static arrays included
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
           "asking for shared memory");
 }

@@ -34,7 +34,9 @@ __device__ __forceinline__ __half2 e4m3_halves(uint32_t word, int pair) {
     return reinterpret_cast<const __half2&>(halves);
 }
 
-__device__ __forceinline__ float2 unpack_e4m3(uint32_t word, int pair) { return __half22float2(e4m3_halves(word, pair)); }
+__device__ __forceinline__ float2 unpack_e4m3(uint32_t word, int pair) {
+    return __half22float2(e4m3_halves(word, pair));
+}
 
 __device__ __forceinline__ float scale_of(const Scaling* scaling) { return scaling ? scaling->scale : 1; }
 
@@ -43,7 +45,8 @@ __device__ __forceinline__ void raise_largest(Scaling* scaling, float magnitude)
     const unsigned bits = __reduce_max_sync(~0u, __float_as_uint(magnitude));
     if (!scaling || lane_index() != 0) return;
     unsigned* const largest = reinterpret_cast<unsigned*>(&scaling->largest);
-    if (bits > __ldcg(largest)) atomicMax(largest, bits);
+    // The multiprocessor's own cache may be behind, but it keeps most warps from queueing at one address.
+    if (bits > *largest && bits > __ldcg(largest)) atomicMax(largest, bits);
 }
 
 __device__ __forceinline__ float largest_of(float a, float b, float c, float d) {

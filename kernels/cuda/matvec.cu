@@ -70,7 +70,7 @@ void multiply(const Queue& queue, const Matmul& op, const Tensor& bias, Activati
 
 bool try_matvec(const Queue& queue, const Matmul& op) {
     if (op.out.rows > most_rows || op.a.transposed || !op.b.transposed) return false;
-    if (!in_packs(op.a.values) || !in_packs(op.b.values)) return false;
+    if (is_fp8(op.a.values.type) || !in_packs(op.a.values) || !in_packs(op.b.values)) return false;
 
     if (const auto* store = std::get_if<epilogue::Store>(&op.epilogue)) {
         const auto run = op.out.type == Type::f32 ? multiply<float, false> : multiply<BF16, false>;

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cuda/fp8_rows.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/sum.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 namespace {
 
@@ -46,18 +46,31 @@ __device__ float row_mean(const Packed (&x)[packs], const NormShape& shape) {
 }
 
 template <int packs>
-__global__ void __launch_bounds__(block_threads)
-    norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
-    const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-    const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
-    for (int p = 0; gridDim.x == 1 && column(p) < width; ++p) {  // with more blocks, they are in the cache
-        prefetch(gains + column(p));
-        if (biases) prefetch(biases + column(p));
+__device__ void prefetch_row(const BF16* row, int width) {
+#pragma unroll
+    for (int p = 0; p < packs; ++p) {
+        if (column(p) < width) prefetch(row + column(p));
     }
-    await_earlier_kernels();
-    Packed x[packs];
-    load_row(x, input[row], width);
+}
 
+// The blocks take bands of rows in turn. Calls `work(row, its place in the band, a row to prefetch)`. Either
+// row may lie past the end, because its threads still join the barriers.
+template <class Work>
+__device__ void for_each_row(const NormShape& shape, const Band& band, const Work& work) {
+    const int64_t step = int64_t(gridDim.x) * band.height;
+    for (int64_t first = int64_t(blockIdx.x) * band.height; first < shape.rows; first += step) {
+        for (int place = threadIdx.y; place < band.height; place += blockDim.y) {
+            const int ahead = place + blockDim.y;
+            work(first + place, place, ahead < band.height ? first + ahead : first + step + threadIdx.y);
+        }
+        band.write_twin(first, 0, shape.width);
+    }
+}
+
+// Calls `put(column, pack)` with each pack of the result.
+template <int packs, class Put>
+__device__ void normalise(const NormShape& shape, const Packed (&x)[packs], int width, const BF16* gains,
+                          const BF16* biases, const Put& put) {
     const float mean = row_mean(x, shape);
     float squares = 0;
 #pragma unroll
@@ -76,8 +89,41 @@ __global__ void __launch_bounds__(block_threads)
         Floats y;
 #pragma unroll
         for (int i = 0; i < pack_size; ++i) y[i] = (x[p][i] - mean) * scale * gain[i] + bias[i];
-        store(out[row] + column(p), y);
+        put(column(p), y);
     }
+}
+
+template <int packs>
+__global__ void __launch_bounds__(block_threads)
+    norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
+    const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+    const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
+    if (gridDim.x == 1) {                                  // with more blocks, these are in the cache
+        prefetch_row<packs>(gains, width);
+        prefetch_row<packs>(biases, biases ? width : 0);
+    }
+    await_earlier_kernels();
+    Packed x[packs];
+    load_row(x, input[row], width);
+    normalise(shape, x, width, gains, biases, [&](int col, const Floats& y) { store(out[row] + col, y); });
+}
+
+constexpr int fp8_blocks = 4;  // on each multiprocessor
+template <int packs>
+__global__ void __launch_bounds__(block_threads, fp8_blocks)
+    norm_fp8_kernel(NormShape shape, Band band, Rows<BF16> input, const BF16* gains, const BF16* biases,
+                    ScaledRows<E4M3> out) {
+    await_earlier_kernels();
+    Writer write(out);
+    for_each_row(shape, band, [&](int64_t row, int place, int64_t later) {
+        const int width = row < shape.rows ? shape.width : 0;
+        Packed x[packs];
+        load_row(x, input[row], width);
+        prefetch_row<packs>(input[later], later < shape.rows ? width : 0);
+        normalise(shape, x, width, gains, biases,
+                  [&](int col, const Floats& y) { band.keep(place, col, write(out[row] + col, y)); });
+    });
+    write.report();
 }
 
 // How many blocks of the backward kernel a multiprocessor has the registers for.
@@ -85,30 +131,28 @@ constexpr int backward_blocks(int packs) { return packs == 1 ? 2 : 1; }
 
 // Each block walks over many rows and keeps its columns' three sums in registers. That leaves room for few
 // warps, so they fetch their next rows into the cache while they work on these.
-template <int packs>
+template <int packs, bool fp8>
 __global__ void __launch_bounds__(block_threads, backward_blocks(packs))
-    norm_backward_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, Rows<BF16> doutput,
-                         Rows<BF16> dresiduals, Rows<BF16> dinput, float* parts) {
+    norm_backward_kernel(NormShape shape, Band band, Rows<BF16> input, const BF16* gains, Rows<BF16> doutput,
+                         Rows<BF16> dresiduals, Rows<BF16> dinput, ScaledRows<E5M2> dinput_fp8,
+                         float* parts) {
     await_earlier_kernels();
+    Writer write_fp8(dinput_fp8);
     Packed gain[packs];
     load_row(gain, gains, shape.width);
     Floats dgain[packs] = {}, dbias[packs] = {}, dx_sums[packs] = {};
     const float per_column = 1.0f / shape.width;
 
-    const int step = gridDim.x * blockDim.y;
-    for (int64_t first = blockIdx.x * blockDim.y; first < shape.rows; first += step) {
-        const int64_t row = first + threadIdx.y;
+    for_each_row(shape, band, [&](int64_t row, int place, int64_t later) {
         const int width = row < shape.rows ? shape.width : 0;
         Packed x[packs], dout[packs], dresidual[packs];
         load_row(x, input[row], width);
         load_row(dout, doutput[row], width);
         load_row(dresidual, dresiduals[row], dresiduals ? width : 0);
-#pragma unroll
-        for (int p = 0; p < packs; ++p) {
-            if (row + step >= shape.rows || column(p) >= width) continue;
-            prefetch(input[row + step] + column(p));
-            prefetch(doutput[row + step] + column(p));
-            if (dresiduals) prefetch(dresiduals[row + step] + column(p));
+        if (later < shape.rows) {
+            prefetch_row<packs>(input[later], width);
+            prefetch_row<packs>(doutput[later], width);
+            prefetch_row<packs>(dresiduals[later], dresiduals ? width : 0);
         }
 
         // With g = dout * gain and n the normalised x: dx = scale * (g - mean(g) - n * mean(g * n)).
@@ -142,8 +186,10 @@ __global__ void __launch_bounds__(block_threads, backward_blocks(packs))
             dbias[p] += dout[p];
             dx_sums[p] += dx;
             store(dinput[row] + column(p), dx);
+            if (fp8) band.keep(place, column(p), write_fp8(dinput_fp8[row] + column(p), dx));
         }
-    }
+    });
+    if (fp8) write_fp8.report();
 
     const auto leave_part = [&](int total, const Floats(&sums)[packs]) {
         float* part = parts + (total * gridDim.x + blockIdx.x) * shape.width;
@@ -158,12 +204,33 @@ __global__ void __launch_bounds__(block_threads, backward_blocks(packs))
     leave_part(2, dx_sums);
 }
 
+// As tall as shared memory allows and still leaves `blocks` bands, but no taller than pays.
+Band band_for(const Tensor& out, int blocks) {
+    constexpr int tallest = 32, most_bytes = 64 << 10;
+    int height = tallest;
+    while (height > Band::least_height && (height * out.cols > most_bytes || out.rows < height * blocks))
+        height /= 2;
+    return {out, height, int(out.cols)};
+}
+
+template <bool fp8>
+constexpr std::array backward_kernels{norm_backward_kernel<1, fp8>, norm_backward_kernel<2, fp8>,
+                                      norm_backward_kernel<3, fp8>, norm_backward_kernel<4, fp8>};
+
 }  // namespace
 
 void launch(const Queue& queue, const Norm& op) {
     if (op.x.rows == 0) return;
     require_packs(op.x, op.gain, op.bias, op.out);
     const RowLayout layout(op.x.cols);
+    if (is_fp8(op.out.type)) {
+        const std::array kernels{norm_fp8_kernel<1>, norm_fp8_kernel<2>, norm_fp8_kernel<3>,
+                                 norm_fp8_kernel<4>};
+        const Band band = band_for(op.out, queue.multiprocessors * fp8_blocks);
+        return launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, band.height), layout.block,
+                                 band.shared_bytes(), queue, op, band, op.x, op.gain.as<BF16>(),
+                                 op.bias.as<BF16>(), op.out);
+    }
     const std::array kernels{norm_kernel<1>, norm_kernel<2>, norm_kernel<3>, norm_kernel<4>};
     launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, 0, queue,
                       op, op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
@@ -171,13 +238,14 @@ void launch(const Queue& queue, const Norm& op) {
 
 void launch(const Queue& queue, const NormBackward& op) {
     if (op.x.rows == 0) return;
-    require_packs(op.x, op.gain, op.dout, op.dresidual, op.dx);
+    require_packs(op.x, op.gain, op.dout, op.dresidual, op.dx, op.dx_fp8);
     const RowLayout layout(op.x.cols);
-    const std::array kernels{norm_backward_kernel<1>, norm_backward_kernel<2>, norm_backward_kernel<3>,
-                             norm_backward_kernel<4>};
+    const auto kernel = (op.dx_fp8 ? backward_kernels<true> : backward_kernels<false>)[layout.packs - 1];
     const int resident = queue.multiprocessors * backward_blocks(layout.packs);
-    const int blocks = std::min<int64_t>(resident, ceil_div(op.x.rows, layout.block.y));
-    launch_overlapped(kernels[layout.packs - 1], blocks, layout.block, 0, queue, op, op.x, op.gain.as<BF16>(),
-                      op.dout, op.dresidual, op.dx, static_cast<float*>(queue.workspace));
+    const Band band = op.dx_fp8.twin() ? band_for(op.dx_fp8, 4 * resident) : Band({}, layout.block.y, 0);
+    const int blocks = std::min<int64_t>(resident, ceil_div(op.x.rows, band.height));
+    launch_overlapped(kernel, blocks, layout.block, band.shared_bytes(), queue, op, band, op.x,
+                      op.gain.as<BF16>(), op.dout, op.dresidual, op.dx, op.dx_fp8,
+                      static_cast<float*>(queue.workspace));
     add_parts(queue, blocks, op.x.cols, {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
 }

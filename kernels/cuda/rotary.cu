@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/fp8_rows.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/sum.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 namespace {
 
@@ -48,7 +48,10 @@ struct HeadPart {
           offset(threadIdx.x * pack_size),
           count(row < shape.rows ? half - offset : 0) {}
 
-    __device__ BF16* in(Rows<BF16> matrix) const { return matrix[row] + head * 2 * half; }
+    template <class Element>
+    __device__ Element* in(Rows<Element> matrix) const {
+        return matrix[row] + head * 2 * half;
+    }
 
     template <class Element>
     __device__ Halves read(const Element* from) const {
@@ -59,6 +62,11 @@ struct HeadPart {
     __device__ void write(Element* to, const Halves& x) const {
         store(to + offset, x.first, count);
         store(to + half + offset, x.second, count);
+    }
+    template <class Element>
+    __device__ void write(Element* to, const Halves& x, Writer<Element>& writer) const {
+        writer(to + offset, x.first, count);
+        writer(to + half + offset, x.second, count);
     }
     __device__ const float* angles(const RotaryShape& shape) const {
         return shape.angles[count > 0 ? shape.positions[row] : 0];
@@ -110,18 +118,26 @@ __global__ void __launch_bounds__(block_threads)
     part.write(part.in(out), turned(x, part.read(angles), 1));
 }
 
-__global__ void __launch_bounds__(block_threads) turn_back_kernel(RotaryShape shape, Rows<BF16> gradients) {
+template <class Out>
+__global__ void __launch_bounds__(block_threads)
+    turn_back_kernel(RotaryShape shape, Rows<BF16> gradients, ScaledRows<Out> out) {
     const HeadPart part(shape, uint64_t(blockIdx.x) * blockDim.y + threadIdx.y);
+    await_earlier_kernels();
+    Writer writer(out);
     const float* angles = part.angles(shape);
     const Halves dout = part.read(part.in(gradients));
-    part.write(part.in(gradients), turned(dout, part.read(angles), -1));
+    part.write(part.in(out), turned(dout, part.read(angles), -1), writer);
+    writer.report();
 }
 
 // Turns back, then goes back through the norm, for heads that share one gain.
 constexpr int normed_blocks = 2;  // on each multiprocessor
+template <class Out>
 __global__ void __launch_bounds__(block_threads, normed_blocks)
     normed_backward_kernel(RotaryShape shape, Rows<BF16> input, const BF16* gains, Rows<BF16> gradients,
-                           float* parts) {
+                           ScaledRows<Out> out, float* parts) {
+    await_earlier_kernels();
+    Writer writer(out);
     const HeadPart any_head(shape, 0);
     const Halves gain = any_head.read(gains);
     Halves dgain{};
@@ -145,13 +161,35 @@ __global__ void __launch_bounds__(block_threads, normed_blocks)
             dx.first[i] -= along_x * x.first[i];
             dx.second[i] -= along_x * x.second[i];
         }
-        part.write(part.in(gradients), dx);
+        part.write(part.in(out), dx, writer);
         const Halves term = product(scale, dnormed, x);
         dgain.first += term.first;
         dgain.second += term.second;
     }
+    writer.report();
     dgain = {sum_over_y(dgain.first), sum_over_y(dgain.second)};
     if (threadIdx.y == 0) any_head.write(parts + blockIdx.x * shape.head_size, dgain);
+}
+
+template <class Out>
+void backward(const Queue& queue, const RotaryBackward& op, const Tensor& out) {
+    const Rotary& forward = op.forward;
+    const int64_t head_size = forward.angles.cols, query_cols = forward.query_heads * head_size;
+    if (!forward.query_gain) {
+        const RotaryShape shape(forward, op.dx.rows, op.dx.cols / head_size);
+        return launch_overlapped(turn_back_kernel<Out>, shape.blocks(), shape.block(), 0, queue, shape, op.dx,
+                                 out);
+    }
+    const auto through_norm = [&](int64_t first, int64_t cols, const Tensor& gain, const Tensor& dgain) {
+        const RotaryShape shape(forward, op.dx.rows, cols / head_size);
+        const int blocks = std::min<int64_t>(shape.blocks(), normed_blocks * queue.multiprocessors);
+        launch_overlapped(normed_backward_kernel<Out>, blocks, shape.block(), 0, queue, shape,
+                          forward.x.col_range(first, cols), gain.as<BF16>(), op.dx.col_range(first, cols),
+                          out.col_range(first, cols), static_cast<float*>(queue.workspace));
+        add_parts(queue, blocks, head_size, {dgain.as<float>()});
+    };
+    through_norm(0, query_cols, forward.query_gain, op.dquery_gain);
+    through_norm(query_cols, op.dx.cols - query_cols, forward.key_gain, op.dkey_gain);
 }
 
 }  // namespace
@@ -165,20 +203,5 @@ void launch(const Queue& queue, const Rotary& op) {
 
 void launch(const Queue& queue, const RotaryBackward& op) {
     if (op.dx.rows == 0) return;
-    const Rotary& forward = op.forward;
-    const int64_t head_size = forward.angles.cols, query_cols = forward.query_heads * head_size;
-    if (!forward.query_gain) {
-        const RotaryShape shape(forward, op.dx.rows, op.dx.cols / head_size);
-        return launch_kernel(turn_back_kernel, shape.blocks(), shape.block(), 0, queue, shape, op.dx);
-    }
-    const auto through_norm = [&](int64_t first, int64_t cols, const Tensor& gain, const Tensor& dgain) {
-        const RotaryShape shape(forward, op.dx.rows, cols / head_size);
-        const int blocks = std::min<int64_t>(shape.blocks(), normed_blocks * queue.multiprocessors);
-        launch_kernel(normed_backward_kernel, blocks, shape.block(), 0, queue, shape,
-                      forward.x.col_range(first, cols), gain.as<BF16>(), op.dx.col_range(first, cols),
-                      static_cast<float*>(queue.workspace));
-        add_parts(queue, blocks, head_size, {dgain.as<float>()});
-    };
-    through_norm(0, query_cols, forward.query_gain, op.dquery_gain);
-    through_norm(query_cols, op.dx.cols - query_cols, forward.key_gain, op.dkey_gain);
+    op.dx_fp8 ? backward<E5M2>(queue, op, op.dx_fp8) : backward<BF16>(queue, op, op.dx);
 }

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/fp8_rows.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 namespace {
 
@@ -31,20 +31,23 @@ __global__ void add_parts_kernel(const float* all_parts, int parts, int width,
     if (threadIdx.x == 0 && first + threadIdx.y < width) total[first + threadIdx.y] += sum;
 }
 
-__global__ void column_sums_kernel(Rows<BF16> x, int64_t rows, int cols, float* parts) {
+template <class Element>
+__global__ void column_sums_kernel(ScaledRows<Element> x, int64_t rows, int cols, float* parts) {
     constexpr int in_flight = 8;
     const int col = (blockIdx.x * blockDim.x + threadIdx.x) * pack_size, step = gridDim.y * blockDim.y;
     Floats sums{};
     for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < rows && col < cols;
          row += in_flight * step) {
-        Packed packs[in_flight] = {};
+        decltype(load(x.data)) packs[in_flight] = {};
 #pragma unroll
         for (int i = 0; i < in_flight; ++i) {
             if (row + i * step < rows) packs[i] = load(x[row + i * step] + col);
         }
 #pragma unroll
-        for (const Packed& pack : packs) sums += pack;
+        for (const auto& pack : packs) sums += pack;
     }
+#pragma unroll
+    for (float& sum : sums.values) sum *= x.unit();
     sums = sum_over_y(sums);
     if (threadIdx.y == 0 && col < cols) store(parts + blockIdx.y * cols + col, sums);
 }
@@ -89,8 +92,11 @@ void add_column_sums(const Queue& queue, const Tensor& x, const Tensor& total) {
     const dim3 block(warp_lanes, block_threads / warp_lanes);
     const int strips = ceil_div(x.cols, warp_lanes * pack_size);
     const int parts = std::clamp<int64_t>(4 * queue.multiprocessors / strips, 1, ceil_div(x.rows, block.y));
-    launch_kernel(column_sums_kernel, dim3(strips, parts), block, 0, queue, x, x.rows, x.cols,
-                  static_cast<float*>(queue.workspace));
+    const auto run = [&](auto kernel) {
+        launch_kernel(kernel, dim3(strips, parts), block, 0, queue, x, x.rows, x.cols,
+                      static_cast<float*>(queue.workspace));
+    };
+    is_fp8(x.type) ? run(column_sums_kernel<E5M2>) : run(column_sums_kernel<BF16>);
     add_parts(queue, parts, x.cols, {total.as<float>()});
 }
 

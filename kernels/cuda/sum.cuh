@@ -11,6 +11,6 @@ struct Totals {
 // totals[t][c] += the sum over p of workspace[t][p][c], with p below `parts` and c below `width`.
 void add_parts(const Queue& queue, int parts, int width, const Totals& totals);
 
-// From a BF16 matrix into an FP32 vector.
+// From a BF16 matrix into an FP32 vector. The first also takes E5M2.
 void add_column_sums(const Queue& queue, const Tensor& x, const Tensor& total);
 void add_row_sums(const Queue& queue, const Tensor& x, const Tensor& total);
