@@ -2,7 +2,7 @@
 // family, back end and recompute mode. `make test` has dev/reference.py write PyTorch's results first.
 //
 // Errors are relative, tensor by tensor. FP32 must agree to 1e-4. BF16 may be twice as far from FP32 as
-// PyTorch's own BF16 autocast is.
+// PyTorch's own BF16 autocast is, and FP8 twice as far as autocast with its matmuls' operands rounded to FP8.
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
@@ -63,10 +63,11 @@ struct Reference {
     }
 
     // Each error as a share of what is allowed.
-    Errors shares(const Tensors& found, Type type) const {
+    Errors shares(const Tensors& found, const Platform& platform) const {
+        const nlohmann::json& pytorch_errors = data["errors"][platform.fp8 ? "fp8" : "bf16"];
         Errors shares;
         for (const auto& [name, expected] : results()) {
-            const double allowed = type == Type::f32 ? 1e-4 : 2 * data["autocast_errors"][name].get<double>();
+            const double allowed = platform.type == Type::f32 ? 1e-4 : 2 * pytorch_errors[name].get<double>();
             shares[name] = relative_error(found.at(name), expected) / allowed;
         }
         return shares;
@@ -76,7 +77,7 @@ struct Reference {
 // Does all that dev/reference.py did.
 Tensors our_results(const Reference& reference, Rig& rig) {
     const size_t steps = reference.data["inputs"].size();
-    Tensors results = {{"token losses", rig.model.token_losses(reference.batch(0))}};
+    Tensors results = {{"token losses", rig.token_losses(reference.batch(0))}};
     for (size_t step = 0; step < steps; ++step) {
         rig.mean_loss_and_gradients({reference.batch(step)});
         reference.append(results, "gradient of ", rig.read(rig.gradients), /*only_vectors=*/step > 0);
@@ -103,8 +104,9 @@ protected:
     Errors shares(Backend& backend, Recompute recompute) const {
         const Reference reference(std::get<1>(GetParam()));
         Rig rig(backend, platform.type, reference.model.config, reference.model.weights,
-                {recompute, 100, 256});
-        return reference.shares(our_results(reference, rig), platform.type);
+                {recompute, 100, 256, 0, 0, /*keeps_rounded_weights=*/recompute != Recompute::block});
+        if (platform.fp8) rig.use_fp8();
+        return reference.shares(our_results(reference, rig), platform);
     }
 
     const Platform platform = std::get<0>(GetParam());
@@ -121,17 +123,19 @@ TEST_P(WholeModel, MatchesPyTorch) {
     }
 }
 
-// Each bug is planted in the ops on their way to a real back end. Those for FP32 are far subtler.
+// Each bug is planted in the ops on their way to a real back end. The finer the type, the subtler the bug.
 TEST_P(WholeModel, CatchesPlantedBugs) {
-    const bool fp32 = platform.type == Type::f32;
+    const auto by_type = [&](float fp32, float bf16, float fp8) {
+        return platform.fp8 ? fp8 : platform.type == Type::f32 ? fp32 : bf16;
+    };
     const auto wrong_loss = [&](Op& op) {
-        if (auto* norm = std::get_if<Norm>(&op)) norm->epsilon += fp32 ? 1e-4f : 1e-2f;
+        if (auto* norm = std::get_if<Norm>(&op)) norm->epsilon += by_type(1e-4f, 1e-2f, 5e-2f);
     };
     const auto wrong_gradient = [&](Op& op) {
-        if (auto* head = std::get_if<LogitsLoss>(&op)) head->scale *= fp32 ? 1.0002f : 1.05f;
+        if (auto* head = std::get_if<LogitsLoss>(&op)) head->scale *= by_type(1.0002f, 1.05f, 1.25f);
     };
     const auto wrong_update = [&](Op& op) {
-        if (auto* adamw = std::get_if<AdamW>(&op)) adamw->settings.beta1 -= fp32 ? 0.02f : 0.1f;
+        if (auto* adamw = std::get_if<AdamW>(&op)) adamw->settings.beta1 -= by_type(0.02f, 0.1f, 0.5f);
     };
     const auto backend = platform.open();
     const auto expect_caught = [&](const std::function<void(Op&)>& bug,
@@ -150,11 +154,17 @@ TEST_P(WholeModel, CatchesPlantedBugs) {
     expect_caught(wrong_update, {"step losses", "update"});
 }
 
+std::string case_name(const testing::TestParamInfo<WholeModel::ParamType>& info) {
+    return concat(std::get<0>(info.param), "_", std::get<1>(info.param));
+}
+
 INSTANTIATE_TEST_SUITE_P(, WholeModel,
                          testing::Combine(testing::ValuesIn(all_platforms),
                                           testing::Values("gpt2", "llama", "qwen2", "qwen3")),
-                         [](const auto& info) {
-                             return concat(std::get<0>(info.param), "_", std::get<1>(info.param));
-                         });
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Fp8, WholeModel,
+                         testing::Combine(testing::ValuesIn(fp8_platforms),
+                                          testing::Values("gpt2", "llama", "wider_qwen2", "qwen3")),
+                         case_name);
 
 }  // namespace

@@ -6,12 +6,14 @@ Each case gets a folder with
     model/                 the starting weights
     gradients.safetensors  their gradients
     trained/               the weights after every batch has been a step of AdamW
-    reference.json         the recipe, the batches, the losses, and how far BF16 autocast is from all of these
+    reference.json         the recipe, the batches, the losses, and how far BF16 and FP8 are from all of these
 """
 
+import contextlib
 import copy
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB, ROWS, LENGTH, STEPS = 150, 2, 160, 10
@@ -72,9 +75,45 @@ def make_batches() -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def backward(model: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> Tensor:
+def to_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds with the scale that just fits the tensor, as torchao does."""
+    scale = torch.finfo(dtype).max / x.float().abs().max().clamp(min=1e-20)
+    return (x.float() * scale).to(dtype).float() / scale
+
+
+class Fp8Product(torch.autograd.Function):
+    """x @ weight, with E4M3 operands and an E5M2 gradient."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x, weight = to_fp8(x, torch.float8_e4m3fn), to_fp8(weight, torch.float8_e4m3fn)
+        context.save_for_backward(x, weight)
+        with torch.autocast("cpu", enabled=False):
+            return x @ weight
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), gradient = context.saved_tensors, to_fp8(gradients[0], torch.float8_e5m2)
+        return gradient @ weight.t(), x.flatten(0, -2).t() @ gradient.flatten(0, -2)
+
+
+class Fp8Layers(TorchFunctionMode):
+    """Puts Fp8Product into every linear layer. GPT-2's are calls of addmm."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            x, weight, bias = args[0], args[1].t(), args[2]
+        elif func is torch.addmm:
+            bias, x, weight = args
+        else:
+            return func(*args, **(kwargs or {}))
+        return (Fp8Product.apply(x, weight) + (0 if bias is None else bias)).bfloat16()
+
+
+def backward(model: Any, inputs: Tensor, targets: Tensor, precision: str) -> Tensor:
     """Sets the gradients of the mean loss, and returns each token's loss."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    layers = Fp8Layers() if precision == "fp8" else contextlib.nullcontext()
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision != "fp32"), layers:
         logits = model(inputs).logits.float()
     losses = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none"
@@ -84,29 +123,29 @@ def backward(model: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> Ten
     return losses.detach()
 
 
-def gradients_of(model: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> dict[str, Tensor]:
+def gradients_of(model: Any, inputs: Tensor, targets: Tensor, precision: str) -> dict[str, Tensor]:
     """A matrix's on the first batch, as [outputs, inputs], and a vector's on every batch, one after another.
 
     A vector is too short for one batch to measure its rounding error, which varies threefold between batches.
     """
     gradients: dict[str, list[Tensor]] = {name: [] for name, _ in model.named_parameters()}
     for step in range(STEPS):
-        backward(model, inputs[step], targets[step], autocast)
+        backward(model, inputs[step], targets[step], precision)
         for name, parameter in model.named_parameters():
             if step == 0 or parameter.ndim == 1:
                 gradients[name].append(parameter.grad.t() if name.startswith("transformer.h.") else parameter.grad)
     return {name: torch.cat(parts).flatten() for name, parts in gradients.items()}
 
 
-def train(start: Any, inputs: Tensor, targets: Tensor, autocast: bool) -> tuple[Any, dict[str, Tensor]]:
+def train(start: Any, inputs: Tensor, targets: Tensor, precision: str) -> tuple[Any, dict[str, Tensor]]:
     """The trained model, and everything that is compared."""
     model = copy.deepcopy(start)
-    results = {"token losses": backward(model, inputs[0], targets[0], autocast), "step losses": torch.zeros(STEPS)}
-    results |= {f"gradient of {name}": g for name, g in gradients_of(model, inputs, targets, autocast).items()}
+    results = {"token losses": backward(model, inputs[0], targets[0], precision), "step losses": torch.zeros(STEPS)}
+    results |= {f"gradient of {name}": g for name, g in gradients_of(model, inputs, targets, precision).items()}
     betas = RECIPE["beta1"], RECIPE["beta2"]
     optimizer = torch.optim.AdamW(decay_groups(model, RECIPE["weight_decay"]), RECIPE["lr"], betas, RECIPE["epsilon"])
     for step in range(STEPS):
-        losses = backward(model, inputs[step], targets[step], autocast)
+        losses = backward(model, inputs[step], targets[step], precision)
         results["step losses"][step] = losses.sum() / (targets[step] >= 0).sum()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), RECIPE["clip"])
         assert step > 0 or norm > RECIPE["clip"]
@@ -126,12 +165,12 @@ def error(found: Tensor, expected: Tensor) -> float:
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
-def write_case(family: str, folder: Path) -> None:
+def write_case(family: str, folder: Path, **changes: Any) -> None:
     torch.manual_seed(0)
-    model = make_model(family)
+    model = make_model(family, **changes)
     inputs, targets = make_batches()
-    trained, exact = train(model, inputs, targets, autocast=False)
-    _, rounded = train(model, inputs, targets, autocast=True)
+    trained, exact = train(model, inputs, targets, "fp32")
+    rounded = {precision: train(model, inputs, targets, precision)[1] for precision in ("bf16", "fp8")}
 
     model.save_pretrained(folder / "model")
     trained.save_pretrained(folder / "trained")
@@ -143,7 +182,7 @@ def write_case(family: str, folder: Path) -> None:
         "targets": targets.flatten(1).tolist(),
         "token_losses": exact["token losses"].tolist(),
         "step_losses": exact["step losses"].tolist(),
-        "autocast_errors": {name: error(rounded[name], exact[name]) for name in exact},
+        "errors": {key: {name: error(found[name], exact[name]) for name in exact} for key, found in rounded.items()},
     }
     (folder / "reference.json").write_text(json.dumps(reference))
 
@@ -152,3 +191,4 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     for case in CASES:
         write_case(case, Path(sys.argv[1]) / case)
+    write_case("qwen2", Path(sys.argv[1]) / "wider_qwen2", hidden_size=80, intermediate_size=112)  # as FP8 needs

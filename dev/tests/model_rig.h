@@ -13,8 +13,9 @@ struct Platform {
     const char* name;
     Type type;
     std::optional<CudaPath> cuda;
+    bool fp8 = false;
 
-    bool present() const { return !cuda || cuda_device_count() > 0; }
+    bool present() const { return !cuda || (cuda_device_count() > 0 && (!fp8 || describe_cuda().has_fp8)); }
     std::unique_ptr<Backend> open() const { return cuda ? open_cuda(0, *cuda) : open_cpu(); }
     friend std::ostream& operator<<(std::ostream& out, const Platform& platform) {
         return out << platform.name;
@@ -25,6 +26,11 @@ constexpr std::array<Platform, 4> all_platforms = {{{"cpu", Type::f32},
                                                     {"cpu_bf16", Type::bf16},
                                                     {"cuda", Type::bf16, CudaPath::fastest},
                                                     {"cuda_portable", Type::bf16, CudaPath::portable}}};
+
+constexpr std::array<Platform, 3> fp8_platforms = {
+    {{"cpu_fp8", Type::bf16, {}, true},
+     {"cuda_fp8", Type::bf16, CudaPath::fastest, true},
+     {"cuda_portable_fp8", Type::bf16, CudaPath::portable, true}}};
 
 // For tests that run on every platform. Instantiate with ON_EVERY_PLATFORM.
 class PlatformTest : public testing::TestWithParam<Platform> {
@@ -83,6 +89,7 @@ struct Rig : StageOwner {
     Tensor total = zeros(1);
     int64_t updates = 0;
     Model model;
+    Scales scales;
 
     Rig(Backend& backend, Type type, const Config& config, const FlatValues& values, Tiling tiling = {})
         : backend(backend),
@@ -93,15 +100,32 @@ struct Rig : StageOwner {
         upload_values(backend, values, master);
     }
 
+    void use_fp8() { scales = Scales(model.device(), model.config()); }
+
+    // Repeats a pass until it fits its FP8 scales.
+    void fit(const std::function<void()>& pass) {
+        require(scales.settle(model.device(), pass), "the FP8 scales did not settle");
+    }
+
+    std::vector<float> token_losses(const Batch& batch) {
+        std::vector<float> losses;
+        fit([&] { losses = model.token_losses(batch, scales); });
+        return losses;
+    }
+
     // One step's micro-batches.
     float mean_loss_and_gradients(const std::vector<Batch>& batches) {
         int64_t count = 0;
         for (const Batch& batch : batches)
             count += std::ssize(batch.targets) - std::ranges::count(batch.targets, masked_target);
         const float scale = 1 / float(std::max<int64_t>(count, 1));
-        backend.run(Zero{gradients});
-        backend.run(Zero{total});
-        for (const Batch& batch : batches) model.train(batch, scale, total, *this);
+        fit([&] {
+            const Arena::Scope scope(arena);
+            RoundedWeights rounded = model.take_rounded_weights(scales);
+            backend.run(Zero{gradients});
+            backend.run(Zero{total});
+            for (const Batch& batch : batches) model.train(batch, scale, total, *this, scales, &rounded);
+        });
         return scale * read(total)[0];
     }
 

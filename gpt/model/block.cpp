@@ -13,8 +13,8 @@ void Block::forward(Tensor x, Tensor out, const Kept& kept) const {
 void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
     const Arena::Scope scope(device.arena);
     take_missing(kept, x);
-    const Tensor qkv = device.forward_weight(weights.qkv.weight, Role::in_weight, kept.qkv_weight);
-    const Tensor out = device.forward_weight(weights.out.weight, Role::out_weight, kept.out_weight);
+    const Tensor qkv = device.operand(weights.qkv.weight, Role::in_weight, Twinned::no);
+    const Tensor out = device.operand(weights.out.weight, Role::out_weight, Twinned::no);
     const Tensor attended = either(kept.attended_fp8, kept.attended);
 
     device.run(norm.forward(weights.attention_norm, x, kept.normed));
@@ -39,8 +39,8 @@ void Block::backward(Tensor x, const ResidualGradient& residual, Tensor dmid_fp8
 void Block::attention_backward(Tensor x, const ResidualGradient& residual, Kept kept,
                                const Modules& gradients, const BiasBelow& bias_below) const {
     recompute_missing(kept, x);
-    const Tensor qkv = device.backward_weight(weights.qkv.weight, Role::in_weight, kept.qkv_weight);
-    const Tensor out = device.backward_weight(weights.out.weight, Role::out_weight, kept.out_weight);
+    const Tensor qkv = device.operand(weights.qkv.weight, Role::in_weight, Twinned::yes);
+    const Tensor out = device.operand(weights.out.weight, Role::out_weight, Twinned::yes);
     const Tensor attended = either(kept.attended_fp8, kept.attended), dmid = residual.dout();
     const Tensor dattended = device.take(x, config.query_width());
     const Tensor dnormed = kept.mid;  // which nothing reads by then
@@ -78,8 +78,6 @@ Kept Block::keep(Recompute mode, Tensor x) const {
     if (mode == Recompute::mlp) return kept;
     kept.normed = device.take(x, config.width, Role::input, Twinned::yes);
     if (config.qk_norm()) kept.rotated = device.take(x, config.qk_width());
-    kept.qkv_weight = device.weight_room(weights.qkv.weight, Role::in_weight);
-    kept.out_weight = device.weight_room(weights.out.weight, Role::out_weight);
     kept.mlp = mlp_keep(mlp_device, mlp(kept), x);
     return kept;
 }

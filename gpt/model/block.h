@@ -23,7 +23,7 @@ struct Kept {
     Tensor mid;       // [rows, width]: the residual stream between attention and the MLP
     Mlp::Kept mlp;
 
-    Tensor attended_fp8, qkv_weight, out_weight;  // FP8 only
+    Tensor attended_fp8;  // FP8 only
 };
 
 // Gives the gradient of the bias that was last added to the block's input, which belongs to the block below.

@@ -51,23 +51,12 @@ struct Device {
         return room;
     }
 
-    // Weights have no lasting FP8 copy. Each is rounded just before use, unless forward did so into room that
-    // is `kept` for backward, which needs the twin.
-    Tensor weight_room(Tensor weight, Role role) const {
-        return take_fp8(weight, weight.cols, role, Twinned::yes);
-    }
-
-    Tensor forward_weight(Tensor weight, Role role, Tensor kept = {}) const {
-        return round_into(kept ? kept : take_fp8(weight, weight.cols, role), weight);
-    }
-
-    Tensor backward_weight(Tensor weight, Role role, Tensor kept = {}) const {
-        return kept ? kept : round_into(weight_room(weight, role), weight);
-    }
-
-private:
-    Tensor round_into(Tensor room, Tensor weight) const {
-        if (room) run(CopyRows{weight, room});
-        return either(room, weight);
+    // A weight as a matmul reads it: rounded now, into scratch, unless it already is. Backward needs the
+    // twin.
+    Tensor operand(Tensor weight, Role role, Twinned twin) const {
+        if (!fp8() || is_fp8(weight.type)) return weight;
+        const Tensor rounded = take_fp8(weight, weight.cols, role, twin);
+        run(CopyRows{weight, rounded});
+        return rounded;
     }
 };

@@ -53,17 +53,12 @@ void project_up(Device device, const Mlp& mlp, Tensor up, Tensor x, const Mlp::K
 
 }  // namespace
 
-Mlp::Kept mlp_keep(Device device, const Mlp& mlp, Tensor x) {
-    Mlp::Kept kept = take_activations(device, mlp, x, true);
-    kept.up = device.weight_room(mlp.up.weight, Role::in_weight);
-    kept.down = device.weight_room(mlp.down.weight, Role::out_weight);
-    return kept;
-}
+Mlp::Kept mlp_keep(Device device, const Mlp& mlp, Tensor x) { return take_activations(device, mlp, x, true); }
 
 void mlp_forward(Device device, const Mlp& mlp, Tensor x, Tensor out) {
     const Arena::Scope scope(device.arena);
-    const Tensor up = device.forward_weight(mlp.up.weight, Role::in_weight, mlp.kept.up);
-    const Tensor down = device.forward_weight(mlp.down.weight, Role::out_weight, mlp.kept.down);
+    const Tensor up = device.operand(mlp.up.weight, Role::in_weight, Twinned::no);
+    const Tensor down = device.operand(mlp.down.weight, Role::out_weight, Twinned::no);
     for_each_mlp_tile(device, mlp, x, false, [&](int64_t first, int64_t count, const Mlp::Kept& tile) {
         const Tensor x_tile = x.row_range(first, count), out_tile = out.row_range(first, count);
         project_up(device, mlp, up, x_tile, tile);
@@ -74,8 +69,8 @@ void mlp_forward(Device device, const Mlp& mlp, Tensor x, Tensor out) {
 void mlp_backward(Device device, const Mlp& mlp, Tensor x, const ResidualGradient& residual,
                   const MlpGradients& gradients) {
     const Arena::Scope scope(device.arena);
-    const Tensor up = device.backward_weight(mlp.up.weight, Role::in_weight, mlp.kept.up);
-    const Tensor down = device.backward_weight(mlp.down.weight, Role::out_weight, mlp.kept.down);
+    const Tensor up = device.operand(mlp.up.weight, Role::in_weight, Twinned::yes);
+    const Tensor down = device.operand(mlp.down.weight, Role::out_weight, Twinned::yes);
     for_each_mlp_tile(device, mlp, x, true, [&](int64_t first, int64_t count, const Mlp::Kept& tile) {
         const Arena::Scope tile_scope(device.arena);
         const Tensor x_tile = x.row_range(first, count);
@@ -101,12 +96,13 @@ void head_loss(Device device, const Head& head) {
     const Tiles tiles(device, head.tile);
     const Tensor largest = tiles.largest(head.x);
     const int64_t width = head.x.cols;
-    const Tensor weight = device.backward_weight(head.weight, Role::in_weight);
+    const Tensor weight = device.operand(head.weight, Role::in_weight, Twinned(bool(head.dx)));
     const Tensor wide = device.arena.take(device.fp8() ? Type::e5m2 : head.x.type, largest.rows, weight.rows);
     const Tensor gathered = device.take(largest, width, Role::input);
     const Tensor scaled = either(device.take_fp8(largest, width, Role::scaled_input, Twinned::yes), gathered);
     const Tensor narrow_sums = head.dx ? device.arena.take(Type::f32, largest.rows, width) : Tensor{};
-    const Tensor row_scales = head.dx ? device.arena.take(Type::f32, 1, largest.rows) : Tensor{};
+    const Tensor row_scales =
+        head.dx || device.fp8() ? device.arena.take(Type::f32, 1, largest.rows) : Tensor{};
 
     if (head.dx && head.counted_rows) device.run(Zero{head.dx});
     tiles.for_each(head.targets.cols, [&](int64_t first, int64_t count) {

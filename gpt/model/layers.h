@@ -34,7 +34,6 @@ struct Mlp {
     // Optional, for all rows: forward fills them, and backward uses them up instead of recomputing them.
     struct Kept {
         Tensor normed, hidden, slopes;
-        Tensor up, down;  // FP8 only: the rounded weights
     } kept = {};
 };
 

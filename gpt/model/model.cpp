@@ -1,5 +1,7 @@
 #include "gpt/model/model.h"
 
+#include <utility>
+
 // A batch on the device.
 struct Model::Inputs {
     Tensor tokens;  // I32 [1, rows]
@@ -27,23 +29,30 @@ Model::Model(Backend& backend, Arena& arena, const Config& config, Tensor weight
     }
 }
 
-void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner, const Scales& scales) {
+void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner, const Scales& scales,
+                  RoundedWeights* rounded) {
     const Arena::Scope scope(device_.arena);
     const Inputs inputs = upload(batch);
     const int top = ParameterTable::head_stage(), bottom = table_.embedding_stage();
 
+    const auto await_weights = [&](int stage) {
+        owner.await_weights(stage);
+        if (!rounded) return;
+        for (const CopyRows& rounding : std::exchange(rounded->pending[stage], {})) device_.run(rounding);
+    };
+
     // Forward. stream[l] is the input of block l, and the last is that of the head.
-    owner.await_weights(bottom);
+    await_weights(bottom);
     std::vector<Tensor> stream = {embed(inputs.tokens, inputs.sequences.positions)};
     std::vector<Kept> kept;
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
-        const Block block = this->block(layer, inputs.sequences, scales);
-        owner.await_weights(table_.block_stage(layer));
+        const Block block = this->block(layer, inputs.sequences, scales, rounded);
+        await_weights(table_.block_stage(layer));
         kept.push_back(block.keep(tiling_.recompute_of(layer), stream[layer]));
         stream.push_back(device_.take(stream[layer], config_.width));
         block.forward(stream[layer], stream[layer + 1], kept[layer]);
     }
-    owner.await_weights(top);
+    await_weights(top);
 
     std::vector<Modules> gradients(table_.stages.size());
     const auto open = [&](int stage) {
@@ -64,6 +73,7 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
         const int64_t attention_scratch =
             dx.rows * (config_.query_width() + config_.qkv_width()) * size_of(type_);
         Head head = this->head(device, stream.back(), inputs, attention_scratch);
+        if (rounded) head.weight = rounded->stages[top].head.weight;
         head.scale = scale;
         head.dx = dx;
         head.dweight = config_.tied ? gradients[bottom].tokens.weight : gradients[top].head.weight;
@@ -72,8 +82,8 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     }
 
     // All FP8 layers read it from the same memory, each with its own scale.
-    const Tensor rounded = device_.with(scales.any()).take_fp8(dx, dx.cols, Role::dout, Twinned::yes);
-    const auto dx_for = [&](Scaling* layer) { return device_.with(layer).reuse_fp8(rounded, Role::dout); };
+    const Tensor dx_fp8 = device_.with(scales.any()).take_fp8(dx, dx.cols, Role::dout, Twinned::yes);
+    const auto dx_for = [&](Scaling* layer) { return device_.with(layer).reuse_fp8(dx_fp8, Role::dout); };
     const auto dx_below = [&](int64_t layer) { return layer > 0 ? dx_for(scales.mlp(layer - 1)) : Tensor{}; };
     device_.run(normalizer(config_).backward(weights_[top].final_norm, stream.back(), dx, dx,
                                              gradients[top].final_norm, open_below(top),
@@ -82,7 +92,7 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
 
     for (int64_t layer = config_.layers - 1; layer >= 0; --layer) {
         const int stage = table_.block_stage(layer);
-        block(layer, inputs.sequences, scales)
+        block(layer, inputs.sequences, scales, rounded)
             .backward(stream[layer], {dx, dx_below(layer + 1), dx_below(layer)},
                       dx_for(scales.attention(layer)), kept[layer], gradients[stage],
                       [&] { return open_below(stage); });
@@ -95,14 +105,36 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     owner.finish_gradients(bottom);
 }
 
+RoundedWeights Model::take_rounded_weights(const Scales& scales) {
+    RoundedWeights rounded{weights_, std::vector<std::vector<CopyRows>>(weights_.size())};
+    const auto take = [&](int stage, Module Modules::*module, Scaling* scalings, Role role) {
+        if (!scalings) return;
+        Tensor& weight = (rounded.stages[stage].*module).weight;
+        const Tensor room = device_.with(scalings).take_fp8(weight, weight.cols, role, Twinned::yes);
+        rounded.pending[stage].push_back({std::exchange(weight, room), room});
+    };
+    for (int64_t layer = 0; layer < config_.layers; ++layer) {
+        if (!tiling_.keeps_rounded_weights && tiling_.recompute_of(layer) != Recompute::none) continue;
+        const int stage = table_.block_stage(layer);
+        take(stage, &Modules::qkv, scales.attention(layer), Role::in_weight);
+        take(stage, &Modules::out, scales.attention(layer), Role::out_weight);
+        take(stage, &Modules::up, scales.mlp(layer), Role::in_weight);
+        take(stage, &Modules::down, scales.mlp(layer), Role::out_weight);
+    }
+    const int top = ParameterTable::head_stage();
+    rounded.stages[top].head.weight = head_weight();
+    if (tiling_.keeps_rounded_weights) take(top, &Modules::head, scales.head(), Role::in_weight);
+    return rounded;
+}
+
 void Model::evaluate(const Batch& batch, Tensor loss_sum) {
     const Arena::Scope scope(device_.arena);
     add_losses(counted_losses(batch), loss_sum);
 }
 
-std::vector<float> Model::token_losses(const Batch& batch) {
+std::vector<float> Model::token_losses(const Batch& batch, const Scales& scales) {
     const Arena::Scope scope(device_.arena);
-    const Tensor on_device = counted_losses(batch);
+    const Tensor on_device = counted_losses(batch, scales);
     std::vector<float> counted(on_device.cols), losses;
     if (!counted.empty()) device_.backend.copy({counted.data(), Type::f32, 1, on_device.cols}, on_device);
     device_.backend.finish(device_.backend.record());
@@ -113,12 +145,14 @@ std::vector<float> Model::token_losses(const Batch& batch) {
 }
 
 // The forward pass alone, in which one residual stream serves every block.
-Tensor Model::counted_losses(const Batch& batch) {
+Tensor Model::counted_losses(const Batch& batch, const Scales& scales) {
     const Inputs inputs = upload(batch);
     const Tensor x = embed(inputs.tokens, inputs.sequences.positions);
-    for (int64_t layer = 0; layer < config_.layers; ++layer) block(layer, inputs.sequences).forward(x, x);
-    const Head head = this->head(device_, x, inputs);
-    head_loss(device_, head);
+    for (int64_t layer = 0; layer < config_.layers; ++layer)
+        block(layer, inputs.sequences, scales).forward(x, x);
+    const Device device = device_.with(scales.head());
+    const Head head = this->head(device, x, inputs);
+    head_loss(device, head);
     return head.losses;
 }
 
@@ -144,14 +178,15 @@ Tensor Model::embed(Tensor tokens, Tensor positions) {
 
 static Type wide_type(Device device) { return device.fp8() ? Type::e4m3 : Type::bf16; }
 
-Block Model::block(int64_t layer, const Sequences& sequences, const Scales& scales) const {
+Block Model::block(int64_t layer, const Sequences& sequences, const Scales& scales,
+                   const RoundedWeights* rounded) const {
     const Device mlp = device_.with(scales.mlp(layer));
     const int64_t tile =
         tiling_.mlp_tile ? tiling_.mlp_tile : default_mlp_tile(info_, config_.hidden, wide_type(mlp));
     return {device_.with(scales.attention(layer)),
             mlp,
             config_,
-            weights_[table_.block_stage(layer)],
+            (rounded ? rounded->stages : weights_)[table_.block_stage(layer)],
             sequences,
             angles_,
             tile};

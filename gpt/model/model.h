@@ -17,6 +17,10 @@ struct Tiling {
     // Spare memory goes to the first layers: so many recompute nothing, and so many more only their MLP.
     int64_t none_layers = 0, mlp_layers = 0;
 
+    // FP8 weights last a step, at two bytes each. Otherwise they do so only in layers that recompute nothing,
+    // and the others round theirs in every pass.
+    bool keeps_rounded_weights = true;
+
     Recompute recompute_of(int64_t layer) const {
         if (layer < none_layers) return Recompute::none;
         return layer < none_layers + mlp_layers ? Recompute::mlp : recompute;
@@ -42,6 +46,12 @@ public:
     virtual void finish_gradients(int stage) = 0;
 };
 
+// The weights that a step's first pass rounds to FP8, for itself and for the passes that follow.
+struct RoundedWeights {
+    std::vector<Modules> stages;                 // the model's own, but for those weights
+    std::vector<std::vector<CopyRows>> pending;  // by stage: the roundings that have yet to run
+};
+
 class Model {
 public:
     // `weights` is the flat range, [1, at least the table's size], and its type is the compute type.
@@ -50,13 +60,18 @@ public:
           Tiling tiling = {});
 
     // Adds the counted tokens' losses to `loss_sum`, FP32 [1, 1], and the gradient of `scale` times their sum
-    // to the owner's gradients. The layers that have scales multiply in FP8, which no other pass does.
-    void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner,
-               const Scales& scales = {});
+    // to the owner's gradients. The layers that have scales multiply in FP8.
+    void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner, const Scales& scales = {},
+               RoundedWeights* rounded = nullptr);
+
+    // Takes their room from the arena. They hold until the weights or the scales change.
+    RoundedWeights take_rounded_weights(const Scales& scales);
 
     // These, like generation, await no weights: the compute stream must already be behind their last update.
     void evaluate(const Batch& batch, Tensor loss_sum);
-    std::vector<float> token_losses(const Batch& batch);  // [rows * length], zero where masked; waits
+
+    // [rows * length], zero where masked. Waits for them.
+    std::vector<float> token_losses(const Batch& batch, const Scales& scales = {});
 
     // The logits, FP32 [1, padded vocabulary], that follow the last of `tokens`. `cache` is [layers * its
     // context, 2 * kv_width], holds every earlier position's keys and values, and gains these tokens'.
@@ -71,9 +86,10 @@ public:
 private:
     struct Inputs;
     Inputs upload(const Batch& batch);
-    Tensor counted_losses(const Batch& batch);
+    Tensor counted_losses(const Batch& batch, const Scales& scales = {});
     Tensor embed(Tensor tokens, Tensor positions);
-    Block block(int64_t layer, const Sequences& sequences, const Scales& scales = {}) const;
+    Block block(int64_t layer, const Sequences& sequences, const Scales& scales = {},
+                const RoundedWeights* rounded = nullptr) const;
     Tensor final_norm(Device device, Tensor x);
     Tensor head_weight() const;
     Head head(Device device, Tensor x, const Inputs& inputs, int64_t spare_bytes = 0);

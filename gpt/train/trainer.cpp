@@ -1,9 +1,5 @@
 #include "gpt/train/trainer.h"
 
-// A tensor that saturates or underflows hides the true size of those computed from it, so scales can take a
-// few attempts to settle.
-constexpr int most_attempts = 10;
-
 Trainer::Trainer(Machine machine, Arenas& arenas, const Config& config, const Plan& plan)
     : machine_(machine),
       layout_(arenas, config, plan, machine.collectives.rank(), machine.collectives.size()),
@@ -23,7 +19,7 @@ StepResult Trainer::step(const StepData& data, const AdamWSettings& settings, fl
     for (int redone = 0;; ++redone) {
         backward(data.micro_batches, data.targets);
         const float grad_norm = optimizer_.step(settings, clip, squared_norm());
-        if (!report().misfit || redone + 1 == most_attempts)
+        if (!report().misfit || redone + 1 == Scales::most_attempts)
             return {data.targets, report().loss_sum / float(data.targets), grad_norm, redone,
                     bool(report().misfit)};
     }
@@ -32,10 +28,12 @@ StepResult Trainer::step(const StepData& data, const AdamWSettings& settings, fl
 // Queues everything up to the gradient's norm, the next scales and the report.
 void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
     Backend& device = machine_.device;
+    const Arena::Scope scope(model_.device().arena);
+    RoundedWeights rounded = model_.take_rounded_weights(scales_);
     device.run(Zero{totals_});
     for (const Batch& batch : micro_batches) {
         gradients_.begin_pass(&batch == &micro_batches.front(), &batch == &micro_batches.back());
-        model_.train(batch, 1.0f / float(targets), loss_sum(), *this, scales_);
+        model_.train(batch, 1.0f / float(targets), loss_sum(), *this, scales_, &rounded);
     }
     gradients_.measure();
 
@@ -53,7 +51,7 @@ void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
 
 // Redoing the step would find the first scales too, but one micro-batch costs less.
 void Trainer::calibrate(const StepData& data) {
-    for (int attempt = 0; attempt < most_attempts && !calibrated_; ++attempt) {
+    for (int attempt = 0; attempt < Scales::most_attempts && !calibrated_; ++attempt) {
         backward(std::span(data.micro_batches).first(1), data.targets);
         machine_.device.finish(machine_.device.record());
         calibrated_ = !report().misfit;
