@@ -1,4 +1,7 @@
 // LayerNorm and RMSNorm. A row stays in its threads' registers, so it is read once.
+//
+// The rows are taken from last to first. The matmul before has just left the last ones in the cache, and the
+// one after begins with the first.
 #include <algorithm>
 #include <array>
 
@@ -13,6 +16,7 @@ struct NormShape {
     int width;
     bool centred;  // LayerNorm subtracts the mean
     float epsilon;
+    bool upwards = !getenv("NORM_DOWN") || !atoi(getenv("NORM_DOWN"));  // temporary
 
     template <class NormOp>
     NormShape(const NormOp& op)
@@ -57,11 +61,13 @@ __device__ void prefetch_row(const BF16* row, int width) {
 // row may lie past the end, because its threads still join the barriers.
 template <class Work>
 __device__ void for_each_row(const NormShape& shape, const Band& band, const Work& work) {
-    const int64_t step = int64_t(gridDim.x) * band.height;
-    for (int64_t first = int64_t(blockIdx.x) * band.height; first < shape.rows; first += step) {
+    const int64_t step = (shape.upwards ? -1 : 1) * int64_t(gridDim.x) * band.height;
+    const int64_t last = (shape.rows - 1) & -int64_t(band.height), own = int64_t(blockIdx.x) * band.height;
+    for (int64_t first = shape.upwards ? last - own : own; first >= 0 && first < shape.rows; first += step) {
         for (int place = threadIdx.y; place < band.height; place += blockDim.y) {
             const int ahead = place + blockDim.y;
-            work(first + place, place, ahead < band.height ? first + ahead : first + step + threadIdx.y);
+            const int64_t later = ahead < band.height ? first + ahead : first + step + threadIdx.y;
+            work(first + place, place, later < 0 ? shape.rows : later);
         }
         band.write_twin(first, 0, shape.width);
     }
@@ -96,7 +102,8 @@ __device__ void normalise(const NormShape& shape, const Packed (&x)[packs], int 
 template <int packs>
 __global__ void __launch_bounds__(block_threads)
     norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
-    const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+    const int64_t row =
+        int64_t(shape.upwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * blockDim.y + threadIdx.y;
     const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
     if (gridDim.x == 1) {                                  // with more blocks, these are in the cache
         prefetch_row<packs>(gains, width);
