@@ -54,6 +54,13 @@ Config qwen(Family family, Shape shape, int64_t vocab = 151936) {
     return config;
 }
 
+// Not a published model: GPT-2 124M's depth, width and vocabulary with Qwen3's block.
+Config qwen3_160m() {
+    Config config = shaped(Family::qwen3, 50257, 1024, {12, 768, 6, 6, 2048, false}, 50256, 50256);
+    config.epsilon = 1e-6f;
+    return config;
+}
+
 std::vector<std::pair<std::string, Config>> presets() {
     return {
         {"tiny", shaped(Family::llama, 257, 256, {2, 128, 2, 2, 256, true}, 256, 256)},
@@ -73,6 +80,7 @@ std::vector<std::pair<std::string, Config>> presets() {
         {"qwen2.5-1.5b", qwen(Family::qwen2, {28, 1536, 12, 2, 8960, true})},
         {"qwen2.5-3b", qwen(Family::qwen2, {36, 2048, 16, 2, 11008, true})},
         {"qwen2.5-7b", qwen(Family::qwen2, {28, 3584, 28, 4, 18944, false}, 152064)},
+        {"qwen3-160m", qwen3_160m()},
         {"qwen3-0.6b", qwen(Family::qwen3, {28, 1024, 16, 8, 3072, true})},
         {"qwen3-1.7b", qwen(Family::qwen3, {28, 2048, 16, 8, 6144, true})},
         {"qwen3-4b", qwen(Family::qwen3, {36, 2560, 32, 8, 9728, true})},
