@@ -9,6 +9,7 @@
 #pragma once
 
 #include <variant>
+#include <vector>
 
 #include "kernels/tensor.h"
 
@@ -222,5 +223,42 @@ struct Rescale {
     Tensor misfit;        // output, I32 [1, 1]: whether this op made the norm infinite
 };
 
+// The next three ops make up Muon. They work on matrices of one shape, and a "stack" holds several such
+// matrices one below the other, contiguously.
+struct MuonMatrix {
+    Tensor gradients, master, mean;  // FP32; all four are contiguous
+    Tensor weights;
+    float rate = 1;  // multiplies Descend's
+};
+constexpr int most_muon_matrices = 80;  // in one op
+
+// Clips the gradients and adds them to the means. Changes no mean if the norm is not finite.
+struct Momentum {
+    std::vector<MuonMatrix> matrices;
+    float momentum;
+    Tensor squared_norm;  // these two as in AdamW
+    float clip;
+    Tensor directions;  // a stack: each Nesterov direction, divided by its length
+};
+
+// out = scale * a b + addend_scale * addend + diagonal * I, for each of the `count` matrices in these stacks.
+struct StackedMatmul {
+    int64_t count;
+    Operand a, b;  // it is each matrix that is transposed, not the stack
+    Tensor out;
+    float scale = 1;
+    Tensor addend = {};  // optional
+    float addend_scale = 0, diagonal = 0;
+};
+
+// weights = master = kept * master - rate * direction. Changes nothing if the norm is not finite.
+struct Descend {
+    std::vector<MuonMatrix> matrices;
+    Tensor directions;  // a stack
+    float rate, kept;
+    Tensor squared_norm;
+};
+
 using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotaryBackward,
-                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, Rescale, AdamW>;
+                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, Rescale, AdamW,
+                        Momentum, StackedMatmul, Descend>;

@@ -131,6 +131,18 @@ HOST_DEVICE Activated activate(Activation activation, float x, float gated = 0) 
     }
 }
 
+// What clipping multiplies a gradient of this norm by. A `clip` of zero means none.
+HOST_DEVICE float clip_scale(float norm, float clip) { return clip > 0 && norm > clip ? clip / norm : 1; }
+
+// Adds a gradient to its moving mean, and returns the direction that looks one step ahead.
+HOST_DEVICE float nesterov_update(float momentum, float gradient, float& mean) {
+    mean = momentum * mean + (1 - momentum) * gradient;
+    return momentum * mean + (1 - momentum) * gradient;
+}
+
+// Finite for a matrix of zeros, as a gradient is behind a projection that starts at zero.
+HOST_DEVICE float inverse_length(float sum_of_squares) { return 1 / sqrtf(sum_of_squares + 1e-30f); }
+
 struct AdamWSettings {
     float lr, beta1, beta2, epsilon, weight_decay;
 };

@@ -249,6 +249,13 @@ std::vector<OpCase> op_cases() {
     CASE("adamw_infinite_norm", adamw(t, 1000, 0, 2, INFINITY, 1));
     CASE("adamw_nan_norm", adamw(t, 1000, 0, 2, NAN, 0));
 
+    CASE("muon_passes_clipped", momentum_and_descent(t, 3, 77, 520, 16));
+    CASE("muon_passes_most", momentum_and_descent(t, most_muon_matrices, 16, 8, 0.25f));
+    CASE("muon_passes_infinite_norm", momentum_and_descent(t, 2, 8, 64, INFINITY));
+    CASE("muon_matmul_one", stacked_matmul(t, 1, 72, 168, 72, "nn", 0));
+    CASE("muon_matmul_tall", stacked_matmul(t, 3, 64, 64, 168, "tn", 0));
+    CASE("muon_matmul_polynomial", stacked_matmul(t, 5, 136, 136, 136, "nt", residual));
+
     add_fp8_cases(cases);
     return cases;
 }

@@ -387,6 +387,55 @@ void formula(const AdamW& op) {
     }
 }
 
+Tensor nth(Tensor stack, int64_t index, int64_t count) {
+    return stack.row_range(index * (stack.rows / count), stack.rows / count);
+}
+
+void formula(const Momentum& op) {
+    const double length = std::sqrt(get(op.squared_norm, 0, 0));
+    for (int64_t i = 0; std::isfinite(length) && i < std::ssize(op.matrices); ++i) {
+        const auto flat = [](Tensor matrix) { return matrix.reshaped(1, matrix.size()); };
+        const Tensor means = flat(op.matrices[i].mean);
+        Vector direction = row_of(flat(op.matrices[i].gradients), 0);
+        for (int64_t at = 0; at < means.cols; ++at) {
+            const double gradient = direction[at] * (op.clip > 0 ? std::min(1.0, op.clip / length) : 1);
+            set(means, 0, at, std::lerp(gradient, get(means, 0, at), op.momentum));
+            direction[at] = std::lerp(gradient, get(means, 0, at), op.momentum);
+        }
+        Vector unit(direction.size());
+        if (const double squares = dot(direction, direction); squares > 0)
+            add_scaled(unit, 1 / std::sqrt(squares), direction);
+        set_row(flat(nth(op.directions, i, std::ssize(op.matrices))), 0, unit);
+    }
+}
+
+void formula(const StackedMatmul& op) {
+    for (int64_t i = 0; i < op.count; ++i) {
+        const auto a = rows_of({nth(op.a.values, i, op.count), op.a.transposed});
+        const auto b = rows_of({nth(op.b.values, i, op.count), !op.b.transposed});
+        const Tensor out = nth(op.out, i, op.count), addend = nth(op.addend, i, op.count);
+        for (int64_t row = 0; row < out.rows; ++row)
+            for (int64_t col = 0; col < out.cols; ++col)
+                set(out, row, col,
+                    op.scale * dot(a[row], b[col]) + op.addend_scale * get(addend, row, col) +
+                        (row == col ? op.diagonal : 0));
+    }
+}
+
+void formula(const Descend& op) {
+    for (int64_t i = 0; std::isfinite(get(op.squared_norm, 0, 0)) && i < std::ssize(op.matrices); ++i) {
+        const MuonMatrix& matrix = op.matrices[i];
+        const Tensor direction = nth(op.directions, i, std::ssize(op.matrices));
+        for (int64_t row = 0; row < direction.rows; ++row) {
+            Vector master(direction.cols);
+            add_scaled(master, op.kept, row_of(matrix.master, row));
+            add_scaled(master, -op.rate * matrix.rate, row_of(direction, row));
+            set_row(matrix.master, row, master);
+            set_row(matrix.weights, row, master);
+        }
+    }
+}
+
 }  // namespace
 
 void run_formula(const Op& op) {

@@ -57,7 +57,7 @@ void run(Workspace& workspace, const Sum& op) {
 void run(const AdamW& op) {
     const float norm = std::sqrt(*op.squared_norm.as<float>());
     if (!std::isfinite(norm)) return;
-    const float scale = op.clip > 0 && norm > op.clip ? op.clip / norm : 1;
+    const float scale = clip_scale(norm, op.clip);
     op.weights.type == Type::bf16 ? adamw<BF16>(op, scale) : adamw<float>(op, scale);
 }
 

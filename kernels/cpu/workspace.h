@@ -76,6 +76,9 @@ void run(Workspace& workspace, const Attention& op);
 void run(Workspace& workspace, const AttentionBackward& op);
 void run(Workspace& workspace, const CachedAttention& op);
 void run(Workspace& workspace, const Sum& op);
+void run(Workspace& workspace, const Momentum& op);
+void run(Workspace& workspace, const StackedMatmul& op);
+void run(Workspace& workspace, const Descend& op);
 void run(Workspace& workspace, const Rescale& op);
 
 // CopyRows between any types.

@@ -18,7 +18,7 @@ __global__ void adamw_kernel(AdamWSettings settings, int updates, const float* s
 
     const float norm = sqrtf(*squared_norm);
     if (!isfinite(norm)) return;
-    const float scale = clip > 0 && norm > clip ? clip / norm : 1;
+    const float scale = clip_scale(norm, clip);
     const float correction1 = bias_correction(settings.beta1, updates + 1);
     const float correction2 = bias_correction(settings.beta2, updates + 1);
 #pragma unroll

@@ -39,10 +39,17 @@ uint32_t alignment(const Tensor& tensor) {
     return 1u << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) | 16);
 }
 
-cublasLtMatrixLayoutOpaque_t layout(const Tensor& tensor) {
+// Of `count` matrices, one below the other, of which `tensor` is the first.
+cublasLtMatrixLayoutOpaque_t layout(const Tensor& tensor, int32_t count) {
     cublasLtMatrixLayoutOpaque_t layout;
     check(cublasLtMatrixLayoutInit(&layout, cuda_type(tensor.type), tensor.cols, tensor.rows, tensor.stride),
           "describing a matrix");
+    if (count == 1) return layout;
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t name, auto value) {
+        check(cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof value), "describing a stack");
+    };
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count);
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, tensor.rows * tensor.stride);
     return layout;
 }
 
@@ -61,9 +68,10 @@ void set(cublasLtMatmulPreferenceOpaque_t& wishes, cublasLtMatmulPreferenceAttri
 struct Cublas::Problem {
     Operand a, b;
     Tensor addend, out, bias;
+    int32_t count = 1;  // of stacked matrices
 
     // All that a plan depends on.
-    std::array<int64_t, 18> key() const {
+    std::array<int64_t, 19> key() const {
         return {out.rows,
                 out.cols,
                 a.cols(),
@@ -81,7 +89,8 @@ struct Cublas::Problem {
                 alignment(addend),
                 alignment(out),
                 bool(bias),
-                alignment(bias)};
+                alignment(bias),
+                count};
     }
 };
 
@@ -99,9 +108,11 @@ Cublas::Cublas(void* workspace) : workspace_(workspace) {
 
 // Takes the heuristic's first choice. Timing the candidates would make results differ from run to run.
 std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Problem& problem) const {
-    const auto& [a, b, addend, out, bias] = problem;
-    auto plan = std::make_shared<Plan>(
-        Plan{.a = layout(a.values), .b = layout(b.values), .addend = layout(addend), .out = layout(out)});
+    const auto& [a, b, addend, out, bias, count] = problem;
+    auto plan = std::make_shared<Plan>(Plan{.a = layout(a.values, count),
+                                            .b = layout(b.values, count),
+                                            .addend = layout(addend, count),
+                                            .out = layout(out, count)});
     check(cublasLtMatmulDescInit(&plan->matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a matmul");
     set(plan->matmul, CUBLASLT_MATMUL_DESC_TRANSA, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(plan->matmul, CUBLASLT_MATMUL_DESC_TRANSB, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -144,14 +155,24 @@ void Cublas::multiply(cudaStream_t stream, const Operand& a, const Operand& b, c
     require(types_fit && a.rows() == out.rows && b.cols() == out.cols && a.cols() == b.rows(),
             "internal error: a matmul's operands do not fit");
     if (fp8) unscale_kernel<<<1, 1, 0, stream>>>(a.values.scaling, b.values.scaling, fp8_factor(workspace_));
-    const Problem problem{a, b, addend ? addend : out, out, bias};
+    run(stream, {a, b, addend ? addend : out, out, bias}, 1, addend ? 1 : 0);
+}
+
+void Cublas::multiply(cudaStream_t stream, const StackedMatmul& op) {
+    const auto first = [&](const Tensor& stack) { return stack.row_range(0, stack.rows / op.count); };
+    const Operand a{first(op.a.values), op.a.transposed}, b{first(op.b.values), op.b.transposed};
+    run(stream, {a, b, first(op.addend ? op.addend : op.out), first(op.out), {}, int32_t(op.count)}, op.scale,
+        op.addend ? op.addend_scale : 0);
+}
+
+void Cublas::run(cudaStream_t stream, const Problem& problem, float alpha, float beta) {
+    const auto& [a, b, addend, out, bias, count] = problem;
     std::shared_ptr<Plan>& plan = plans_[problem.key()];
     if (!plan) plan = make_plan(problem);
 
     if (bias) set(plan->matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
-    const float alpha = 1, beta = addend ? 1 : 0;
     check(cublasLtMatmul(handle_.get(), &plan->matmul, &alpha, b.values.data, &plan->b, a.values.data,
-                         &plan->a, &beta, problem.addend.data, &plan->addend, out.data, &plan->out,
-                         &plan->algorithm, workspace_, library_bytes(a), stream),
+                         &plan->a, &beta, addend.data, &plan->addend, out.data, &plan->out, &plan->algorithm,
+                         workspace_, library_bytes(a), stream),
           "multiplying");
 }

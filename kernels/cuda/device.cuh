@@ -58,6 +58,9 @@ void launch(const Queue& queue, const Zero& op);
 void launch(const Queue& queue, const Sum& op);
 void launch(const Queue& queue, const Rescale& op);
 void launch(const Queue& queue, const AdamW& op);
+void launch(const Queue& queue, const Momentum& op);
+void launch(const Queue& queue, const StackedMatmul& op);
+void launch(const Queue& queue, const Descend& op);
 
 // Runs the matmul on Hopper's fused kernel if that is the faster way, and says whether it did.
 bool try_fused_matmul(const Queue& queue, const Matmul& op);
