@@ -43,7 +43,7 @@ void train(const Options& options, const Ranks& ranks) {
     Loader loader(*inputs.train, recipe, plan, ranks, progress.step + 1);
     Trainer trainer(machine, arenas, run.config, plan);
     Optimizer& optimizer = trainer.optimizer();
-    optimizer.load(resumed ? resumed->state() : StateValues{inputs.model.starting_values(recipe.seed)},
+    optimizer.load(resumed ? resumed->state() : StateValues{recipe.starting_values(inputs.model)},
                    progress.updates);
     if (resumed) say(ranks, "resuming from " + resumed->folder.string());
     if (options.out.empty()) say(ranks, "no --out, so nothing will be saved");
@@ -62,7 +62,7 @@ void train(const Options& options, const Ranks& ranks) {
     Stopwatch watch;
     for (int failures = 0; progress.step < recipe.steps;) {
         const int64_t step = ++progress.step;
-        const StepResult result = trainer.step(loader.next(), recipe.adamw(step), float(recipe.clip));
+        const StepResult result = trainer.step(loader.next(), recipe.update(step), float(recipe.clip));
         if (result.targets) failures = result.finite() ? 0 : failures + 1;
 
         // While steps fail, a new checkpoint would only push out a good one.

@@ -98,6 +98,14 @@ public:
         timeline_.gathers.time(backend_, Stream::collective, whole.bytes(),
                                [&] { inner_.all_gather(whole); });
     }
+    void reduce(Tensor values, int owner) override {
+        timeline_.reductions.time(backend_, Stream::collective, values.bytes(),
+                                  [&] { inner_.reduce(values, owner); });
+    }
+    void broadcast(Tensor values, int owner) override {
+        timeline_.gathers.time(backend_, Stream::collective, values.bytes(),
+                               [&] { inner_.broadcast(values, owner); });
+    }
 
 private:
     Collectives& inner_;
@@ -149,13 +157,13 @@ void run(const Options& options, const Ranks& ranks) {
     Loader loader(*inputs.train, recipe, plan, ranks, 1);
     Arenas arenas = allocate_arenas(plan, job, hardware, machine, ranks);
     Trainer trainer(machine, arenas, inputs.model.config, plan);
-    trainer.optimizer().load({inputs.model.starting_values(recipe.seed)}, 0);
+    trainer.optimizer().load({recipe.starting_values(inputs.model)}, 0);
 
     std::cout << std::fixed << std::setprecision(1);
     for (int64_t step = 1; step <= recipe.steps; ++step) {
         const Stopwatch watch;
         device.begin_step();
-        trainer.step(loader.next(), recipe.adamw(step), float(recipe.clip));
+        trainer.step(loader.next(), recipe.update(step), float(recipe.clip));
         if (ranks.rank() == 0)
             std::cout << "step " << step << ": " << 1000 * watch.seconds() << " ms, "
                       << double(recipe.step_tokens) / watch.seconds() << " tokens/s\n";

@@ -27,6 +27,15 @@ public:
     int64_t used() const { return used_; }
     int64_t peak() const { return peak_; }
 
+    // Takes `bytes`, to be handed out on their own.
+    Arena split_off(int64_t bytes) {
+        Arena part;
+        auto* first = static_cast<std::byte*>(take(Type::i32, 1, ceil_div(bytes, 4)).data);
+        if (memory_) part.memory_ = Allocation(memory_, first);
+        part.capacity_ = bytes;
+        return part;
+    }
+
     // Gives back, when it ends, whatever was taken during its life.
     class Scope {
     public:

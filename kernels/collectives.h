@@ -16,6 +16,10 @@ public:
     virtual void all_gather(Tensor whole) = 0;
     virtual void all_reduce(Tensor values) = 0;  // FP32 sums, the same bits on every rank
 
+    // The same where the whole tensor is one rank's share.
+    virtual void reduce(Tensor values, int owner) = 0;  // FP32 sums
+    virtual void broadcast(Tensor values, int owner) = 0;
+
 protected:
     Tensor share_of(Tensor whole, int owner) const {
         return whole.reshaped(size(), whole.size() / size()).row_range(owner, 1);

@@ -196,9 +196,9 @@ def test_damage_is_named_and_refused(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     flags, out = first_half(tmp_path)
     path = checkpoint(out, 5) / "checkpoint.json"
-    rest = path.read_text().split(",", 1)[1].replace('"version": 1', '"version": 2')
+    rest = path.read_text().split(",", 1)[1].replace('"version": 2', '"version": 3')
     path.write_text(f'{{"crc32": "{zlib.crc32(rest.encode()):08x}",{rest}')
-    assert "format version 2" in refusal(*flags)
+    assert "format version 3" in refusal(*flags)
 
 
 def test_another_run_is_refused_by_its_difference(tmp_path):

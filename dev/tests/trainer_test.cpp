@@ -75,6 +75,8 @@ public:
     void reduce_scatter(Tensor whole) override { move_half(whole, 1), reduced += whole.size(); }
     void all_gather(Tensor whole) override { move_half(whole, 0); }
     void all_reduce(Tensor values) override { move_half(values, 1); }
+    void reduce(Tensor values, int) override { reduce_scatter(values); }
+    void broadcast(Tensor values, int) override { all_gather(values); }
 
     int64_t reduced = 0;
 
@@ -302,10 +304,10 @@ TEST(Buckets, SharesCoverEveryElementOnce) {
             std::vector<int> owners(table.size());
             for (int rank = 0; rank < ranks; ++rank) {
                 int64_t owned = 0;
-                const auto buckets = cut_buckets(table, size, rank, ranks);
+                const auto buckets = cut_buckets(table, size, false, rank, ranks);
                 for (const Bucket& bucket : buckets | std::views::join) {
                     owned += bucket.share.size;
-                    if (rank && !bucket.divided()) continue;
+                    if (rank && bucket.replicated()) continue;
                     for (int64_t i = 0; i < bucket.share.size; ++i) ++owners[bucket.share.begin + i];
                 }
                 EXPECT_LE(owned, table.size() / ranks + std::ssize(buckets) * 8 * ranks);

@@ -32,6 +32,13 @@ struct Parameter {
         bool transposed;             // stored [inputs, outputs]
     };
 
+    // One of the linear maps in a block's matrix, such as q, k or v.
+    struct Projection {
+        int64_t rows = 0, cols = 0;
+        int64_t heads = 1;      // equal runs of rows, which each serve one attention head alone
+        bool residual = false;  // its outputs are added to the residual stream
+    };
+
     std::string name;  // such as "blocks.3.qkv.weight"
     int64_t rows, cols;
     int64_t offset;  // in the flat range
@@ -39,6 +46,7 @@ struct Parameter {
     bool decays;
     float init_mean, init_deviation;
     std::vector<Part> parts;
+    std::vector<Projection> projections;  // one below the other; empty but for a block's matrices
     Module Modules::*module;
     Tensor Module::*member;
 

@@ -8,14 +8,18 @@ struct Range {
     int64_t begin, size;
 };
 
-// Each rank keeps the optimizer's state for its `share` alone. Only `reduce` and `gather` know that shares
-// are equal, so an optimizer that needs whole matrices can add buckets with one owner.
+// Each rank keeps the optimizer's state for its `share` alone.
 struct Bucket {
     int stage;
     Range whole, share;
 
+    // Muon needs a matrix whole. Each has a bucket, which is its owner's share; the others' are empty.
+    Parameter::Projection matrix = {};
+    int owner = 0;
+    bool is_matrix() const { return matrix.rows > 0; }
+
     // The few elements at a stage's end that do not divide among the ranks are everyone's share.
-    bool divided() const { return share.size < whole.size; }
+    bool replicated() const { return !is_matrix() && share.size == whole.size; }
 
     // Of a tensor that covers `whole`, the part that is `share`.
     Tensor share_of(Tensor values) const { return values.col_range(share.begin - whole.begin, share.size); }
@@ -25,5 +29,7 @@ struct Bucket {
     void gather(Collectives& collectives, Tensor values) const;  // sends the share to every rank
 };
 
-// By stage. No bucket crosses from one stage to the next, or exceeds `size` by more than rounding.
-std::vector<std::vector<Bucket>> cut_buckets(const ParameterTable& table, int64_t size, int rank, int ranks);
+// By stage. No bucket crosses from one stage to the next, and none but Muon's exceeds `size` by more than
+// rounding.
+std::vector<std::vector<Bucket>> cut_buckets(const ParameterTable& table, int64_t size, bool muon, int rank,
+                                             int ranks);

@@ -11,11 +11,33 @@ using nlohmann::json;
 // These names are the file format. A later version may add to them, but must go on reading these.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, seq, step_tokens, steps, seed, schedule, warmup, lr, final_lr,
-                                   weight_decay, clip, beta1, beta2)
+                                   weight_decay, clip, beta1, beta2, optimizer, momentum, embedding_rate,
+                                   head_rate, vector_rate, residual_rate)
 
 namespace {
 
-constexpr int format_version = 1;
+constexpr int format_version = 2;
+
+// Format 1 knew only AdamW, with one rate for all parameters.
+json upgraded(json record) {
+    if (record.at("version") == 1)
+        record.at("recipe").update({{"optimizer", "adamw"},
+                                    {"momentum", 0.0},
+                                    {"embedding_rate", 1.0},
+                                    {"head_rate", 1.0},
+                                    {"vector_rate", 1.0},
+                                    {"residual_rate", 1.0}});
+    return record;
+}
+
+// The table, less the parameters that do not have this kind of state.
+ParameterTable stored_table(const RunIdentity& run, size_t kind) {
+    ParameterTable table(run.config);
+    if (run.recipe.muon() && kind >= muon_state_kinds)
+        std::erase_if(table.parameters,
+                      [](const Parameter& parameter) { return !parameter.projections.empty(); });
+    return table;
+}
 
 // checkpoint.json opens with the checksum of all that follows, in a field of fixed width.
 std::string seal(std::string_view rest) {
@@ -74,11 +96,10 @@ uint32_t write_state(const fs::path& path, const ParameterTable& table, std::spa
 
 void write_checkpoint(const fs::path& folder, const RunIdentity& run, const Progress& progress,
                       const std::array<std::span<const float>, state_names.size()>& state) {
-    const ParameterTable table(run.config);
     std::array<std::future<uint32_t>, state_names.size()> written;
     for (size_t kind = 0; kind < state.size(); ++kind)
         written[kind] = std::async(std::launch::async, write_state, state_file(folder, kind),
-                                   std::cref(table), state[kind]);
+                                   stored_table(run, kind), state[kind]);
 
     json record = {{"version", format_version}, {"progress", progress},
                    {"recipe", run.recipe},      {"config", json::parse(config_json(run.config))},
@@ -100,10 +121,11 @@ Checkpoint parse_checkpoint(std::string_view text, const fs::path& folder) {
     const fs::path path = folder / "checkpoint.json";
     if (!text.starts_with(seal(text.substr(std::min(seal("").size(), text.size())))))
         fail_damaged(path, "its checksum is wrong");
-    const json record = parse_json(text, path.string());
+    json record = parse_json(text, path.string());
     try {
         require(record.at("version") <= format_version, path.string(), " has format version ",
                 record.at("version"), ": resume it with the newer train_gpt that wrote it");
+        record = upgraded(record);
         // Converting a huge fraction to an integer is undefined, so counts must be written as integers.
         json blank = {{"progress", Progress()}, {"recipe", Recipe()}};
         for (const auto& name : state_names) blank["checksums"][name] = 0;
@@ -134,6 +156,7 @@ void Checkpoint::check_continued_by(const RunIdentity& now) const {
     };
     same("--seq", run.recipe.seq, now.recipe.seq);
     same("--step-tokens", run.recipe.step_tokens, now.recipe.step_tokens);
+    same("--optimizer", run.recipe.optimizer, now.recipe.optimizer);
     same("--seed", run.recipe.seed, now.recipe.seed);
     const json then = json::parse(config_json(run.config)), asked = json::parse(config_json(now.config));
     for (const json* config : {&then, &asked})
@@ -145,10 +168,9 @@ void Checkpoint::check_continued_by(const RunIdentity& now) const {
 }
 
 StateValues Checkpoint::state() const {
-    const ParameterTable table(run.config);
     std::array<std::future<FlatValues>, state_names.size()> mapped;
     for (size_t kind = 0; kind < mapped.size(); ++kind)
         mapped[kind] = std::async(std::launch::async, map_state, state_file(folder, kind), checksums[kind],
-                                  std::cref(table));
+                                  stored_table(run, kind));
     return {mapped[0].get(), mapped[1].get(), mapped[2].get()};
 }

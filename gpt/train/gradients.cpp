@@ -34,7 +34,7 @@ void Gradients::finish(int stage) {
     machine_.order(Stream::compute, Stream::collective);
     for (const Piece& piece : layout_.pieces[stage]) {
         piece.reduce(machine_.collectives, piece.gradients);
-        if (piece.stays && last_pass_) continue;
+        if (!piece.share.size || (piece.stays && last_pass_)) continue;
         machine_.order(Stream::collective, Stream::download);
         device.copy(piece.host_gradients, piece.share_of(piece.gradients), Stream::download);
     }
@@ -44,12 +44,27 @@ void Gradients::finish(int stage) {
     if (last_pass_) unmeasured_.push_back({stage, reduced});
 }
 
+// Neighbouring shares are joined, so a lone rank has one range.
+std::vector<Range> Gradients::counted_ranges(int stage) const {
+    std::vector<Range> ranges;
+    for (const Piece& piece : layout_.pieces[stage]) {
+        if (!counts(piece)) continue;
+        if (!ranges.empty() && ranges.back().begin + ranges.back().size == piece.share.begin)
+            ranges.back().size += piece.share.size;
+        else
+            ranges.push_back(piece.share);
+    }
+    return ranges;
+}
+
 void Gradients::measure() {
     Backend& device = machine_.device;
     for (const auto& [stage, reduced] : unmeasured_) {
         device.wait(Stream::compute, reduced);
-        for (const Piece& piece : layout_.pieces[stage])
-            if (counts(piece)) device.run(Sum{piece.share_of(piece.gradients), true, squared_norm_});
+        const int64_t begin = layout_.pieces[stage][0].whole.begin;
+        for (const Range& range : counted_ranges(stage))
+            device.run(Sum{layout_.gradients[stage].col_range(range.begin - begin, range.size), true,
+                           squared_norm_});
         vacant_[layout_.place[stage]][0] = device.record();
     }
     unmeasured_.clear();

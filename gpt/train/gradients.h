@@ -19,7 +19,10 @@ public:
     const Event& downloaded(int stage) const { return downloaded_[stage]; }
 
 private:
-    bool counts(const Piece& piece) const { return piece.divided() || machine_.collectives.rank() == 0; }
+    bool counts(const Piece& piece) const {
+        return piece.replicated() ? machine_.collectives.rank() == 0 : piece.share.size > 0;
+    }
+    std::vector<Range> counted_ranges(int stage) const;
 
     Machine machine_;
     const Layout& layout_;

@@ -15,11 +15,18 @@ int place_of(int stage, const ParameterTable& table, const Config& config, int r
 
 // Streams `share` of the state. Gradients that backward leaves in the ring go first, since streaming them
 // saves their trip down and up again. The others are spread evenly, so that the host and the bus both work
-// their way through the model in the order that the forward pass needs it.
+// their way through the model in the order that the forward pass needs it. The host is too slow to
+// orthogonalise, so Muon's matrices are always streamed, and count towards the share.
 void choose_sites(std::vector<std::vector<Piece>>& pieces, const Plan& plan, int64_t size) {
     double wanted = plan.streamed_share * double(size), left = double(size), owed = 0;
+    for (Piece& piece : pieces | std::views::join) {
+        if (!piece.is_matrix()) continue;
+        piece.site = Site::streamed;
+        wanted = std::max(0.0, wanted - double(piece.whole.size)), left -= double(piece.whole.size);
+    }
     for (std::vector<Piece>& stage : pieces | std::views::reverse)
         for (Piece& piece : stage) {
+            if (piece.is_matrix()) continue;
             const auto elements = double(piece.whole.size);
             const double due =
                 plan.ring && piece.stays ? std::min(wanted, elements) : wanted * (elements / left);
@@ -48,7 +55,7 @@ Layout::Layout(Arenas& arenas, const Config& config, const Plan& plan, int rank,
     std::map<int, Tensor> places;
     for (const auto& [index, size] : sizes) places[index] = arenas.device.take(Type::f32, 1, size);
 
-    for (const std::vector<Bucket>& buckets : cut_buckets(table, plan.bucket_size, rank, ranks)) {
+    for (const std::vector<Bucket>& buckets : cut_buckets(table, plan.bucket_size, plan.muon, rank, ranks)) {
         const int stage = stages();
         gradients.push_back(places[place[stage]].col_range(0, table.stages[stage].size()));
         pieces.emplace_back();
@@ -63,10 +70,12 @@ Layout::Layout(Arenas& arenas, const Config& config, const Plan& plan, int rank,
 
     const bool sums_on_host = plan.ring && plan.micro_batches > 1;
     for (Piece& piece : pieces | std::views::join) {
+        if (!piece.share.size) continue;
         Arena& home = piece.site == Site::device ? arenas.device
                       : piece.site == Site::host ? arenas.host
                                                  : arenas.pinned;
-        for (Tensor& values : piece.state) values = home.take(Type::f32, 1, piece.share.size);
+        for (size_t kind = 0; kind < (piece.is_matrix() ? muon_state_kinds : state_names.size()); ++kind)
+            piece.state[kind] = home.take(Type::f32, 1, piece.share.size);
         if (!piece.stays || sums_on_host)
             piece.host_gradients = arenas.pinned.take(Type::f32, 1, piece.share.size);
         if (piece.site == Site::host) piece.host_weights = arenas.pinned.take(plan.type, 1, piece.share.size);

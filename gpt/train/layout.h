@@ -14,6 +14,7 @@ enum class Site : uint8_t {
 
 // The FP32 state of each parameter, in this order.
 constexpr std::array state_names{"master", "mean", "variance"};
+constexpr size_t muon_state_kinds = 2;  // a matrix under Muon has no variance
 using State = std::array<Tensor, state_names.size()>;
 using StateValues = std::array<FlatValues, state_names.size()>;
 
@@ -22,7 +23,7 @@ struct Piece : Bucket {
     Site site = Site::device;
     bool stays = false;  // its finished gradients are used where they lie, and are not downloaded
 
-    // These cover `share`.
+    // These cover `share`, and are absent if it is empty.
     State state = {};
     Tensor host_gradients = {}, host_weights = {};  // pinned; absent if they are not needed
 };

@@ -31,5 +31,6 @@ struct Plan {
     double streamed_share = 0;  // of the offloaded state, which the device updates and not the host
     int ring = 0;               // blocks whose gradients the device holds at once; zero for all
 
-    bool fp8 = false;  // the matmuls of training take FP8 operands
+    bool fp8 = false;   // the matmuls of training take FP8 operands
+    bool muon = false;  // the recipe's choice, on which buckets and state depend
 };

@@ -3,13 +3,52 @@
 #include <ranges>
 #include <utility>
 
+#include "gpt/model/idle_backend.h"
+#include "gpt/train/muon.h"
+#include "gpt/train/tuning.h"
+
+namespace {
+
+// Each attention head's rows are a matrix of their own.
+std::vector<MuonMatrix> matrices_of(const Piece& piece, Tensor gradients, const State& state,
+                                    float residual_rate = 1) {
+    const int64_t heads = tuning("HEADS", 0) ? piece.matrix.heads : 1;
+    const int64_t rows = piece.matrix.rows / heads, cols = piece.matrix.cols;
+    std::vector<MuonMatrix> matrices;
+    for (int64_t head = 0; head < heads; ++head) {
+        const auto part = [&](Tensor flat) {
+            return flat.col_range(head * rows * cols, rows * cols).reshaped(rows, cols);
+        };
+        matrices.push_back({part(gradients), part(state[0]), part(state[1]), part(piece.weights),
+                            piece.matrix.residual    ? residual_rate
+                            : piece.matrix.heads > 1 ? float(tuning("QKV", 1))
+                                                     : 1});
+    }
+    return matrices;
+}
+
+// What Muon takes to update any one matrix alone.
+int64_t muon_scratch_bytes(const Layout& layout) {
+    IdleBackend idle({});
+    Arena counting;
+    for (const Piece& piece : layout.pieces | std::views::join)
+        if (piece.is_matrix() && piece.share.size)
+            MuonUpdate{}.apply(idle, counting, matrices_of(piece, piece.gradients, piece.state));
+    return counting.peak();
+}
+
+}  // namespace
+
 Optimizer::Optimizer(Machine machine, Arena& arena, const Layout& layout, const Gradients& gradients,
                      const ParameterTable& table)
     : machine_(machine),
+      arena_(arena),
       layout_(layout),
       gradients_(gradients),
       stages_(table.stages),
       offloaded_(layout.pieces[0][0].site != Site::device),
+      muon_(layout.pieces[1][0].is_matrix()),
+      tied_(table.stages[0].decay_end == 0),
       pinned_(machine.device, 256, Memory::pinned),
       squared_norm_(arena.take(Type::f32, 1, 1)),
       host_squared_norm_(pinned_.take(Type::f32, 1, 1)),
@@ -23,18 +62,19 @@ Optimizer::Optimizer(Machine machine, Arena& arena, const Layout& layout, const 
         berth.gradients = arena.take(Type::f32, 1, largest);
         for (Tensor& values : berth.state) values = arena.take(Type::f32, 1, largest);
     }
+    if (offloaded_) berth_scratch_ = arena.split_off(muon_scratch_bytes(layout));
 }
 
-float Optimizer::step(const AdamWSettings& settings, float clip, Tensor squared_norm) {
+float Optimizer::step(const UpdateSettings& settings, float clip, Tensor squared_norm) {
     Backend& device = machine_.device;
-    current_ = {.settings = settings, .updates = updates_, .clip = clip};
+    settings_ = settings, clip_ = clip, earlier_updates_ = updates_;
     device.copy(squared_norm_, squared_norm);
     device.copy(host_squared_norm_, squared_norm);
     const Event measured = device.record();
 
     // Without offload the whole update is queued first, and keeps the device busy while the host turns round.
     waiting_ = layout_.stages();
-    if (!offloaded_) issue_through(0);
+    if (!offloaded_) update_matrices(), issue_through(0);
     device.finish(measured);
 
     const float norm = std::sqrt(*host_squared_norm_.as<float>());
@@ -50,13 +90,22 @@ void Optimizer::await(int stage) {
     machine_.device.wait(Stream::compute, std::exchange(updated_[stage], {}));
 }
 
+void Optimizer::update_matrices() {
+    std::vector<MuonMatrix> matrices;
+    for (const Piece& piece : layout_.pieces | std::views::join)
+        if (piece.is_matrix() && piece.share.size)
+            std::ranges::copy(matrices_of(piece, piece.gradients, piece.state, settings_.residual_rate),
+                              std::back_inserter(matrices));
+    muon(arena_, matrices);
+}
+
 void Optimizer::issue_through(int stage) {
     Backend& device = machine_.device;
     while (waiting_ > stage) {
         const std::vector<Piece>& pieces = layout_.pieces[--waiting_];
         for (const Piece& piece : pieces) {
-            if (piece.site == Site::streamed) stream_through_device(piece);
-            if (piece.site == Site::device)
+            if (piece.site == Site::streamed && piece.share.size) stream_through_device(piece);
+            if (piece.site == Site::device && !piece.is_matrix())
                 adamw(device, Stream::compute, piece, piece.share_of(piece.gradients), piece.state,
                       piece.share_of(piece.weights));
         }
@@ -64,7 +113,8 @@ void Optimizer::issue_through(int stage) {
         for (const Piece& piece : pieces)
             if (piece.site == Site::host) update_on_host(piece);
 
-        machine_.order(offloaded_ ? Stream::upload : Stream::compute, Stream::collective);
+        if (offloaded_) machine_.order(Stream::upload, Stream::collective);
+        if (!offloaded_ || pieces[0].is_matrix()) machine_.order(Stream::compute, Stream::collective);
         for (const Piece& piece : pieces) piece.gather(machine_.collectives, piece.weights);
         updated_[waiting_] = device.record(Stream::collective);
     }
@@ -81,14 +131,19 @@ void Optimizer::stream_through_device(const Piece& piece) {
         piece.stays ? piece.share_of(piece.gradients) : berth.gradients.col_range(0, piece.share.size);
     if (!piece.stays) device.copy(gradients, piece.host_gradients, Stream::upload);
     State state;
-    for (size_t kind = 0; kind < state.size(); ++kind) {
+    for (size_t kind = 0; kind < state.size() && piece.state[kind]; ++kind) {
         state[kind] = berth.state[kind].col_range(0, piece.share.size);
         device.copy(state[kind], piece.state[kind], Stream::upload);
     }
-    adamw(device, Stream::upload, piece, gradients, state, piece.share_of(piece.weights));
+    if (piece.is_matrix()) {
+        machine_.order(Stream::upload, Stream::compute);
+        muon(berth_scratch_, matrices_of(piece, gradients, state, settings_.residual_rate));
+    } else {
+        adamw(device, Stream::upload, piece, gradients, state, piece.share_of(piece.weights));
+    }
 
-    machine_.order(Stream::upload, Stream::download);
-    for (size_t kind = 0; kind < state.size(); ++kind)
+    machine_.order(piece.is_matrix() ? Stream::compute : Stream::upload, Stream::download);
+    for (size_t kind = 0; kind < state.size() && state[kind]; ++kind)
         device.copy(piece.state[kind], state[kind], Stream::download);
     berth.vacant = device.record(Stream::download);
 }
@@ -103,19 +158,33 @@ void Optimizer::update_on_host(const Piece& piece) {
 void Optimizer::adamw(Backend& backend, Stream stream, const Piece& piece, Tensor gradients,
                       const State& state, Tensor weights) const {
     const Tensor squared_norm = piece.site == Site::host ? host_squared_norm_ : squared_norm_;
-    const auto update = [&](int64_t first, int64_t count, float weight_decay) {
+    const bool embedding = piece.stage == layout_.stages() - 1,
+               head = piece.stage == 0 || (embedding && tied_);
+    const auto update = [&](int64_t first, int64_t count, float rate, bool decays) {
         if (!count) return;
         const auto part = [&](Tensor values) { return values.col_range(first, count); };
-        AdamWSettings settings = current_.settings;
-        settings.weight_decay = weight_decay;
-        backend.run(AdamW{settings, current_.updates, squared_norm, current_.clip, part(gradients),
-                          part(state[0]), part(state[1]), part(state[2]), part(weights)},
+        AdamWSettings settings = settings_.adamw;
+        settings.lr *= rate;
+        if (!decays) settings.weight_decay = 0;
+        if (muon_ && first == 0 && count > 100000) {
+            settings.beta2 = float(tuning(head ? "HEAD_B2" : "EMBED_B2", settings.beta2));
+            settings.epsilon = float(tuning(head ? "HEAD_EPS" : "EMBED_EPS", settings.epsilon));
+            settings.weight_decay = float(tuning(head ? "HEAD_WD" : "EMBED_WD", 0));
+        }
+        backend.run(AdamW{settings, earlier_updates_, squared_norm, clip_, part(gradients), part(state[0]),
+                          part(state[1]), part(state[2]), part(weights)},
                     stream);
     };
-    const int64_t decaying =
+    const float matrix_rate = head ? settings_.head_rate : embedding ? settings_.embedding_rate : 1;
+    const int64_t in_matrices =
         std::clamp<int64_t>(stages_[piece.stage].decay_end - piece.share.begin, 0, piece.share.size);
-    update(0, decaying, current_.settings.weight_decay);
-    update(decaying, piece.share.size - decaying, 0);
+    update(0, in_matrices, matrix_rate, !muon_);
+    update(in_matrices, piece.share.size - in_matrices, settings_.vector_rate, false);
+}
+
+void Optimizer::muon(Arena& scratch, const std::vector<MuonMatrix>& matrices) const {
+    MuonUpdate{settings_.adamw.lr, settings_.momentum, settings_.adamw.weight_decay, squared_norm_, clip_}
+        .apply(machine_.device, scratch, matrices);
 }
 
 // Between steps the gradients' memory is free, so `load` and `collect` use it as scratch.
@@ -124,7 +193,7 @@ void Optimizer::load(const StateValues& state, int64_t updates) {
     Backend& device = machine_.device;
     std::vector<float> buffer;
     for (const Piece& piece : layout_.pieces | std::views::join) {
-        for (size_t kind = 0; kind < state.size(); ++kind) {
+        for (size_t kind = 0; kind < state.size() && piece.state[kind]; ++kind) {
             const Tensor values = piece.state[kind];
             if (!state[kind]) {
                 (offloaded_ ? machine_.host : device).run(Zero{values});
@@ -138,8 +207,10 @@ void Optimizer::load(const StateValues& state, int64_t updates) {
             }
         }
         const Tensor master = piece.share_of(piece.gradients);
-        device.copy(master, piece.state[0]);
-        device.run(CopyRows{master, piece.share_of(piece.weights)});
+        if (piece.share.size) {
+            device.copy(master, piece.state[0]);
+            device.run(CopyRows{master, piece.share_of(piece.weights)});
+        }
         machine_.order(Stream::compute, Stream::collective);
         piece.gather(machine_.collectives, piece.weights);
     }
@@ -153,12 +224,14 @@ void Optimizer::collect(size_t kind, std::span<float> flat) {
     issue_through(0);
     device.finish_all();
     for (const Piece& piece : layout_.pieces | std::views::join) {
-        if (piece.divided())
+        if (piece.is_matrix() && kind >= muon_state_kinds) continue;
+        const bool all_here = piece.replicated() || machine_.collectives.size() == 1;
+        if (!all_here && piece.share.size)
             device.copy(piece.share_of(piece.gradients), piece.state[kind], Stream::collective);
         piece.gather(machine_.collectives, piece.gradients);
         if (flat.empty()) continue;
         device.copy({&flat[piece.whole.begin], Type::f32, 1, piece.whole.size},
-                    piece.divided() ? piece.gradients : piece.state[kind], Stream::collective);
+                    all_here ? piece.state[kind] : piece.gradients, Stream::collective);
     }
     device.finish_all();
 }

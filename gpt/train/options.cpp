@@ -167,10 +167,12 @@ void declare_recipe(Flags& flags, RecipeFlags& recipe) {
     flags.whole("d,step-tokens", recipe.step_tokens, 1, 1 << 27, "Tokens in a step, over all ranks");
     flags.whole("x,steps", recipe.steps, 1, billion, "Length of the run in steps");
     flags.real("epochs", recipe.epochs, 1e-6, 1e6, "Length of the run in passes over the data");
-    flags.choice("optimizer", "adamw", recipe.optimizer, "The only one");
+    flags.choice("optimizer", "adamw, muon", recipe.optimizer,
+                 "Muon takes the blocks' matrices, and leaves the rest to AdamW");
     flags.real("l,lr", recipe.lr, 0, 1000, "Peak learning rate");
     flags.whole("u,warmup", recipe.warmup, 0, billion, "Steps to reach it");
-    flags.choice("k,schedule", "cosine, linear, constant, wsd", recipe.schedule, "How it then falls");
+    flags.choice("k,schedule", "cosine, linear, constant, wsd, trapezoid", recipe.schedule,
+                 "How it then falls");
     flags.real("q,final-lr", recipe.final_lr, 0, 1, "Where it ends, as a fraction of the peak");
     flags.real("c,weight-decay", recipe.weight_decay, 0, 1000, "On matrices and embeddings");
     flags.real("clip", recipe.clip, 0, 1e9, "Largest gradient norm; 0 for no clipping");

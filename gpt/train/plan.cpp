@@ -175,7 +175,8 @@ private:
              .offload = placement != Placement::device,
              .streamed_share = flags_.offload_share.value_or(0.35),
              .ring = placement == Placement::both_on_host,
-             .fp8 = hardware_.fp8},
+             .fp8 = hardware_.fp8,
+             .muon = job_.recipe.muon()},
             batch);
     }
 

@@ -44,6 +44,18 @@ public:
         hand_out([&](int /*peer*/) { return values; });
     }
 
+    void reduce(Tensor values, int owner) override {
+        if (!begin()) return;
+        sum_on_rank_zero(values);
+        pass(values, 0, owner);
+    }
+
+    void broadcast(Tensor values, int owner) override {
+        if (!begin()) return;
+        pass(values, owner, 0);
+        hand_out([&](int /*peer*/) { return values; });
+    }
+
 private:
     // Says whether there is anything to do. A lone rank has nothing, on either back end.
     bool begin() {
@@ -55,6 +67,13 @@ private:
         const std::string bytes = links_->receive(peer);
         require(int64_t(bytes.size()) == tensor.bytes(), "internal error: the ranks are out of step");
         memcpy(tensor.data, bytes.data(), bytes.size());
+    }
+
+    // One of the two is rank 0.
+    void pass(const Tensor& values, int from, int to) {
+        if (from == to) return;
+        if (rank() == from) links_->send(to, contents(values));
+        if (rank() == to) receive_into(values, from);
     }
 
     void sum_on_rank_zero(const Tensor& values) {

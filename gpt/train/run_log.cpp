@@ -63,7 +63,7 @@ void RunLog::write(const ordered_json& line) {
 
 void RunLog::step(const Progress& progress, const StepResult& result, double seconds) {
     const Recipe& recipe = run_.recipe;
-    const double lr = recipe.adamw(progress.step).lr, speed = double(recipe.step_tokens) / seconds;
+    const double lr = recipe.update(progress.step).adamw.lr, speed = double(recipe.step_tokens) / seconds;
     const double mfu = speed * run_.config.training_flops(recipe.seq) / (peak_flops_ * ranks_.size());
     const char* skipped = !result.targets    ? "no targets"
                           : result.misfit    ? "the FP8 scales did not settle"

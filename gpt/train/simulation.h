@@ -44,6 +44,8 @@ private:
     void reduce_scatter(Tensor whole) override;
     void all_gather(Tensor whole) override { reduce_scatter(whole); }
     void all_reduce(Tensor values) override { reduce_scatter(values), all_gather(values); }
+    void reduce(Tensor values, int /*owner*/) override { reduce_scatter(values); }
+    void broadcast(Tensor values, int /*owner*/) override { reduce_scatter(values); }
 
     Host host_;
     int rank_, ranks_;

@@ -13,7 +13,7 @@ Trainer::Trainer(Machine machine, Arenas& arenas, const Config& config, const Pl
         scales_ = Scales(model_.device(), config, machine.collectives.rank(), machine.collectives.size());
 }
 
-StepResult Trainer::step(const StepData& data, const AdamWSettings& settings, float clip) {
+StepResult Trainer::step(const StepData& data, const UpdateSettings& settings, float clip) {
     if (!data.targets) return {};
     if (scales_ && !calibrated_) calibrate(data);
     for (int redone = 0;; ++redone) {

@@ -24,7 +24,7 @@ public:
 
     // Returns once the loss is known. The update is then under way, unless there are no targets or the
     // gradient is not finite.
-    StepResult step(const StepData& data, const AdamWSettings& settings, float clip);
+    StepResult step(const StepData& data, const UpdateSettings& settings, float clip);
 
     // Waits for the last update.
     Model& updated_model();

@@ -105,6 +105,20 @@ public:
               "summing over the ranks");
     }
 
+    void reduce(Tensor values, int owner) override {
+        const std::lock_guard lock(mutex_);
+        await(ncclReduce(values.as<float>(), values.data, values.size(), ncclFloat, ncclSum, owner,
+                         communicator_, stream()),
+              "summing gradients");
+    }
+
+    void broadcast(Tensor values, int owner) override {
+        const std::lock_guard lock(mutex_);
+        await(
+            ncclBroadcast(values.data, values.data, values.bytes(), ncclChar, owner, communicator_, stream()),
+            "gathering weights");
+    }
+
 private:
     cudaStream_t stream() const { return cuda_queue(backend_, Stream::collective).stream; }
 
