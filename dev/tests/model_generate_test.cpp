@@ -1,4 +1,5 @@
 // Generation against the pass that trains, and the sampler against the distribution that it should draw from.
+#include "dev/forwarding_backend.h"
 #include "dev/tests/model_rig.h"
 #include "gpt/model/generate.h"
 
@@ -7,10 +8,11 @@ namespace {
 using Text = std::vector<int32_t>;
 
 Text continued(Model& model, Text text, int64_t count, const Sampling& sampling = {.temperature = 0}) {
-    generate(model, Text(text), count, sampling, [&](int32_t token) {
-        text.push_back(token);
-        return true;
-    });
+    Generator(model, cache_for(model, std::ssize(text), count))
+        .generate(Text(text), count, sampling, [&](int32_t token) {
+            text.push_back(token);
+            return true;
+        });
     return text;
 }
 
@@ -57,8 +59,37 @@ TEST_P(Generation, FollowsItsSeedAndStopsWhenTold) {
     EXPECT_LT(std::ranges::max(continued(rig.model, {1}, 100, {.vocab = 10})), 10);
 
     int emitted = 0;
-    generate(rig.model, text, INT64_MAX, {}, [&](int32_t) { return ++emitted < 3; });
+    Generator(rig.model, cache_for(rig.model, 101, INT64_MAX)).generate(text, INT64_MAX, {}, [&](int32_t) {
+        return ++emitted < 3;
+    });
     EXPECT_EQ(emitted, 3);
+}
+
+TEST_P(Generation, ComputesOnlyWhatDiffersFromTheLastText) {
+    struct Counting : ForwardingBackend {
+        using ForwardingBackend::ForwardingBackend;
+        void run(const Op& op, Stream stream) override {
+            if (const auto* embed = std::get_if<Embed>(&op)) rows += embed->out.rows;
+            ForwardingBackend::run(op, stream);
+        }
+        int64_t rows = 0;
+    } counting(*backend);
+    const Config config = small_qwen3();
+    Rig rig(counting, type, config, seeded_values(config));
+    const Text first = random_batch(config, 1, 40).inputs;
+    Text second = first;
+    second[30] = (second[30] + 1) % config.vocab;
+    const Text expected = continued(rig.model, second, 1);
+
+    Generator generator(rig.model, 64);
+    generator.generate(first, 5, {}, [](int32_t) { return true; });
+    counting.rows = 0;
+    generator.generate(Text(second), 1, {.temperature = 0}, [&](int32_t token) {
+        second.push_back(token);
+        return true;
+    });
+    EXPECT_EQ(counting.rows, 10);
+    EXPECT_EQ(second, expected);
 }
 
 ON_EVERY_PLATFORM(Generation);

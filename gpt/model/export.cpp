@@ -37,33 +37,17 @@ void write_weights(const fs::path& path, const ParameterTable& table, const Flat
     file.commit();
 }
 
-void copy_tokenizer(const fs::path& tokenizer, const fs::path& source, const fs::path& folder) {
-    for (const char* name :
-         {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-          "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"})
-        if (fs::exists(source / name)) write_file(folder / name, read_file(source / name));
-    if (fs::is_regular_file(tokenizer)) write_file(folder / "tokenizer.json", read_file(tokenizer));
-
-    // Without this, transformers would split text as the model's family does, not as the tokenizer says.
-    if (fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tokenizer_config.json"))
-        write_file(folder / "tokenizer_config.json",
-                   json{{"tokenizer_class", "PreTrainedTokenizerFast"}}.dump(2) + "\n");
-}
-
 }  // namespace
 
 void export_model(const fs::path& folder, const Config& config, const FlatValues& values,
-                  const fs::path& tokenizer) {
+                  const fs::path& settings_folder) {
     fs::create_directories(folder);
     write_weights(folder / "model.safetensors", ParameterTable(config), values);
 
     json generation = json::object();
-    if (!tokenizer.empty()) {
-        const fs::path source = fs::is_directory(tokenizer) ? tokenizer : tokenizer.parent_path();
-        copy_tokenizer(tokenizer, source, folder);
-        const fs::path settings = source / "generation_config.json";
-        if (fs::exists(settings)) generation = JsonFields(read_json(settings), settings).fields;
-    }
+    const fs::path settings = settings_folder / "generation_config.json";
+    if (!settings_folder.empty() && fs::exists(settings))
+        generation = JsonFields(read_json(settings), settings).fields;
     generation.update(special_token_fields(config));
     write_file(folder / "generation_config.json", generation.dump(2) + "\n");
 

@@ -26,7 +26,6 @@ enum class Weights : bool { unopened, mapped };
 ModelSource open_model(const std::string& name, int64_t length = 0, Weights weights = Weights::mapped);
 
 // Writes a folder that `from_pretrained` loads, asking `values` for one parameter at a time, in the table's
-// order. `tokenizer` is a tokenizer.json, its folder, or empty; the chat template and the generation settings
-// that lie beside it come along.
+// order. The generation settings in `settings_folder`, if there are any, come along.
 void export_model(const std::filesystem::path& folder, const Config& config, const FlatValues& values,
-                  const std::filesystem::path& tokenizer = {});
+                  const std::filesystem::path& settings_folder = {});

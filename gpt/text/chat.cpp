@@ -235,5 +235,3 @@ Example ChatFormat::example(const json& record, Encoder& encoder) const {
 }
 
 int32_t ChatFormat::end_of_turn() const { return tokenizer_.files().added_ids.at(closing_); }
-
-void ChatFormat::save(const fs::path& folder) const { write_file(folder / "chat_template.jinja", source_); }

@@ -40,9 +40,7 @@ public:
     // The token that ends an answer: generation stops at it.
     int32_t end_of_turn() const;
 
-    // Adds the template to a folder that `Tokenizer::save` wrote.
-    void save(const fs::path& folder) const;
-
+    const std::string& source() const { return source_; }  // the template, to export
     const std::string& description() const { return description_; }
 
 private:

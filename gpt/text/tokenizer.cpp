@@ -34,10 +34,6 @@ std::optional<int32_t> Tokenizer::find(std::string_view spelling) const {
     return found == files_->added_ids.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Tokenizer::save(const fs::path& folder) const {
-    for (const auto& [name, contents] : files_->contents) write_file(folder / name, contents);
-}
-
 // Under every rule, a piece ends where a run of letters or of digits does.
 size_t Tokenizer::last_safe_cut(std::string_view text) const {
     const size_t reach = std::max(files_->before_nfc.longest(), files_->after_nfc.longest()) + 4;

@@ -38,9 +38,6 @@ public:
     // The id of an added token, such as "<|im_end|>".
     std::optional<int32_t> find(std::string_view spelling) const;
 
-    // Writes the files that transformers' AutoTokenizer loads, the source's chat template included.
-    void save(const fs::path& folder) const;
-
     // The last place before the end of `text` where it can be cut, whatever follows, so that the two parts
     // encode to the tokens of the whole. 0 if there is none.
     size_t last_safe_cut(std::string_view text) const;

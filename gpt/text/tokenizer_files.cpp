@@ -10,6 +10,9 @@ using nlohmann::json;
 
 namespace {
 
+// Without a class, transformers would guess one from the model, which may be of another family.
+constexpr const char* plain_class = "PreTrainedTokenizerFast";
+
 // tokenizer.json spells each byte as a visible character: itself if it is one, else the next from U+0100 on.
 constexpr std::array<int32_t, 256> byte_characters = [] {
     std::array<int32_t, 256> characters{};
@@ -216,8 +219,7 @@ void read_config(TokenizerFiles& files, json config) {
     if (files.contents.contains("chat_template.jinja"))
         files.chat_template = files.contents["chat_template.jinja"];
 
-    // Without a class, transformers would guess one from the model, which may be of another family.
-    config.emplace("tokenizer_class", "PreTrainedTokenizerFast");
+    config.emplace("tokenizer_class", plain_class);
     config.emplace("eos_token", eos);
     files.contents["tokenizer_config.json"] = config.dump(2) + "\n";
 }
@@ -226,12 +228,9 @@ std::map<std::string, std::string> read_contents(const fs::path& source) {
     const fs::path path = fs::is_directory(source) ? source / "tokenizer.json" : source;
     require(fs::exists(path), path.string(),
             " does not exist: a tokenizer is a tokenizer.json, its folder, or `bytes`");
-    std::map<std::string, std::string> contents{{"tokenizer.json", read_file(path)}};
+    std::map<std::string, std::string> contents = find_tokenizer_files(own_folder(source));
+    if (contents.empty()) contents["tokenizer.json"] = read_file(path);
     refuse_failed_download(path, contents["tokenizer.json"]);
-    if (path.filename() != "tokenizer.json") return contents;  // its neighbours belong to another tokenizer
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
-        if (fs::exists(path.parent_path() / name)) contents[name] = read_file(path.parent_path() / name);
-    }
     return contents;
 }
 
@@ -286,4 +285,21 @@ TokenizerFiles::TokenizerFiles(const std::string& source) : name(source) {
     } catch (const json::exception& error) {
         fail(name, " is not a Hugging Face tokenizer.json (", error.what(), ")");
     }
+}
+
+fs::path own_folder(const fs::path& source) {
+    if (fs::is_directory(source)) return source;
+    return source.filename() == "tokenizer.json" ? fs::absolute(source).parent_path() : fs::path();
+}
+
+std::map<std::string, std::string> find_tokenizer_files(const fs::path& folder) {
+    std::map<std::string, std::string> files;
+    for (const char* name :
+         {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+          "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"})
+        if (!folder.empty() && fs::exists(folder / name)) files[name] = read_file(folder / name);
+
+    if (files.contains("tokenizer.json"))
+        files.emplace("tokenizer_config.json", json{{"tokenizer_class", plain_class}}.dump(2) + "\n");
+    return files;
 }

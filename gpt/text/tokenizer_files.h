@@ -68,3 +68,9 @@ struct TokenizerFiles {
     std::map<std::string, std::string> token_names;  // "eos_token" and the like, with their spellings
     std::map<std::string, std::string> contents;     // the files to export, by name
 };
+
+// The folder whose files belong to this tokenizer.json or folder. A file of another name has none.
+fs::path own_folder(const fs::path& source);
+
+// By name, all of a folder's files that transformers makes a tokenizer from, whether or not we can read it.
+std::map<std::string, std::string> find_tokenizer_files(const fs::path& folder);

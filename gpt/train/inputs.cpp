@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iostream>
 
+#include "gpt/text/tokenizer_files.h"
+
 void say(const Ranks& ranks, const std::string& line) {
     if (ranks.rank() == 0) std::cerr << line + "\n";
 }
@@ -30,10 +32,10 @@ void Inputs::open_tokenizer(const Options& options) {
     Config& config = model.config;
     const Tokenizer bytes("bytes");
     no_tokenizer_reason = "pass --tokenizer with a tokenizer.json, its folder, or 'bytes'";
-    if (options.tokenizer.empty()) tokenizer_files_ = model.folder;  // also of a kind that we cannot read
+    if (options.tokenizer.empty()) tokenizer_folder_ = model.folder;  // also of a kind that we cannot read
     if (!options.tokenizer.empty()) {
         tokenizer.emplace(options.tokenizer);
-        if (options.tokenizer != "bytes") tokenizer_files_ = options.tokenizer;
+        if (options.tokenizer != "bytes") tokenizer_folder_ = own_folder(options.tokenizer);
     } else if (!model.folder.empty() && fs::exists(model.folder / "tokenizer.json")) {
         try {
             tokenizer.emplace(model.folder.string());
@@ -110,7 +112,8 @@ void Inputs::export_to(const fs::path& folder, const FlatValues& weights) const 
     Config config = model.config;
     if (chat && !std::ranges::count(config.end_tokens, chat->end_of_turn()))
         config.end_tokens.push_back(chat->end_of_turn());
-    export_model(folder, config, weights, tokenizer_files_);
-    if (tokenizer) tokenizer->save(folder);
-    if (chat) chat->save(folder);
+    auto files = tokenizer ? tokenizer->files().contents : find_tokenizer_files(tokenizer_folder_);
+    if (chat) files["chat_template.jinja"] = chat->source();
+    for (const auto& [name, contents] : files) write_file(folder / name, contents);
+    export_model(folder, config, weights, tokenizer_folder_);
 }

@@ -27,12 +27,12 @@ struct Inputs {
     const Tokenizer& required_tokenizer() const;
     int64_t hellaswag_length() const;
 
-    // Writes a Hugging Face folder, with the tokenizer and the chat template that training used.
+    // Fills a folder with a Hugging Face model, and the tokenizer and the chat template that training used.
     void export_to(const fs::path& folder, const FlatValues& weights) const;
 
 private:
     void open_tokenizer(const Options& options);
     void open_data(const Options& options, bool seq_given, const Ranks& ranks);
 
-    fs::path tokenizer_files_;
+    fs::path tokenizer_folder_;
 };

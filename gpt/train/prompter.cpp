@@ -49,10 +49,13 @@ int64_t Prompter::longest() const {
 }
 
 void Prompter::sample(Model& model, uint64_t seed, std::ostream& out) const {
-    continue_text(model, prompt(), seed, out);
+    const Tokens tokens = prompt();
+    Generator generator(model, cache_for(model, std::ssize(tokens), flags_.tokens));
+    continue_text(generator, tokens, seed, out);
 }
 
 void Prompter::converse(Model& model, uint64_t seed, std::istream& in, std::ostream& out) const {
+    Generator generator(model, model.context());
     std::vector<Message> messages = opening_;
     for (std::string line;;) {
         if (isatty(STDIN_FILENO)) std::cerr << "> ";
@@ -60,21 +63,22 @@ void Prompter::converse(Model& model, uint64_t seed, std::istream& in, std::ostr
         if (line.ends_with('\r')) line.pop_back();
         if (line.empty()) continue;
         messages.push_back({"user", line});
-        messages.push_back({"assistant", continue_text(model, chat_->prompt(messages), seed++, out)});
+        messages.push_back({"assistant", continue_text(generator, chat_->prompt(messages), seed++, out)});
     }
 }
 
 void Prompter::rehearse(Model& model) {
-    generate(model, Tokens(model.context()), 1, {}, [](int32_t) { return false; });
+    const Tokens piece(std::min(model.context(), Generator::tokens_at_once));
+    Generator(model, model.context()).generate(piece, 1, {}, [](int32_t) { return false; });
 }
 
-std::string Prompter::continue_text(Model& model, const Tokens& prompt, uint64_t seed,
+std::string Prompter::continue_text(Generator& generator, const Tokens& prompt, uint64_t seed,
                                     std::ostream& out) const {
     const Sampling sampling{float(flags_.temperature), flags_.top_k, float(flags_.top_p), seed,
                             tokenizer_.size()};
     std::string text, partial_character;
     size_t shown = 0;
-    generate(model, prompt, flags_.tokens, sampling, [&](int32_t token) {
+    generator.generate(prompt, flags_.tokens, sampling, [&](int32_t token) {
         if (std::ranges::count(stop_tokens_, token)) return false;
         partial_character += tokenizer_.bytes(token);
         text += take_whole_characters(partial_character);

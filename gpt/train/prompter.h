@@ -24,7 +24,8 @@ public:
 
 private:
     Tokens prompt() const;
-    std::string continue_text(Model& model, const Tokens& prompt, uint64_t seed, std::ostream& out) const;
+    std::string continue_text(Generator& generator, const Tokens& prompt, uint64_t seed,
+                              std::ostream& out) const;
 
     SampleFlags flags_;
     Tokenizer tokenizer_;
