@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "gpt/model/random.h"
+#include "gpt/random.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/error.h"
 

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "gpt/model/parameters.h"
-#include "gpt/model/random.h"
+#include "gpt/random.h"
 
 FlatValues flatten(const ParameterTable& table, ParameterValues fill) {
     return [parameters = table.parameters, fill = std::move(fill)](int64_t first, std::span<float> values) {

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
+#include "gpt/random.h"
 #include "gpt/text/documents.h"
 #include "gpt/text/input.h"
 #include "gpt/text/rows.h"
 #include "gpt/text/tokenizer_files.h"
-#include "kernels/error.h"
+#include "gpt/words.h"
 
 namespace {
 
@@ -139,7 +140,7 @@ std::vector<int64_t> Dataset::shuffled_rows(uint64_t seed, int64_t first, int64_
     std::vector<int64_t> rows;
     for (int64_t index = first; index < first + count; index++) {
         const uint64_t epoch = index / rows_;
-        rows.push_back(permute(index % rows_, rows_, mix_bits(mix_bits(seed) + epoch)));
+        rows.push_back(permute(index % rows_, rows_, random_bits(random_bits(seed, 0) + epoch, 0)));
     }
     return rows;
 }

@@ -191,9 +191,3 @@ DocumentCounts DocumentReader::read(const std::vector<fs::path>& files,
     if (first_error) std::rethrow_exception(first_error);
     return total;
 }
-
-std::string counted(int64_t count, std::string_view noun) {
-    std::string digits = std::to_string(count);
-    for (int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
-    return concat(digits, " ", noun, count == 1 ? "" : "s");
-}

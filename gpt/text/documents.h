@@ -35,6 +35,3 @@ struct DocumentReader {
     // that order is thrown.
     DocumentCounts read(const std::vector<fs::path>& files, const std::function<void(Tokenized&)>& consume);
 };
-
-// "1 row", "12,345 rows"
-std::string counted(int64_t count, std::string_view noun);

@@ -1,34 +1,11 @@
 #include "gpt/text/rows.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 
-#include "gpt/text/documents.h"
+#include "gpt/random.h"
+#include "gpt/words.h"
 #include "kernels/error.h"
-
-// SplitMix64's step. Checkpoints rely on the order of rows, so this and `permute` must never change.
-uint64_t mix_bits(uint64_t value) {
-    value += 0x9E3779B97F4A7C15;
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
-    value = (value ^ value >> 27) * 0x94D049BB133111EB;
-    return value ^ value >> 31;
-}
-
-// A Feistel network permutes the numbers of an even bit width. Applying it again to any result that is out of
-// range permutes the range alone.
-int64_t permute(int64_t index, int64_t count, uint64_t key) {
-    const int half = std::max(3, (int(std::bit_width(uint64_t(count - 1))) + 1) / 2);
-    const uint64_t mask = (uint64_t(1) << half) - 1;
-    uint64_t value = index;
-    do {
-        for (uint64_t round = 0; round < 6; round++) {
-            const uint64_t low = value & mask;
-            value = low << half | ((value >> half ^ mix_bits(key ^ (low << 3 | round))) & mask);
-        }
-    } while (value >= uint64_t(count));
-    return int64_t(value);
-}
 
 Batch padding_batch(int64_t rows, int64_t length, bool has_documents) {
     const size_t size = rows * length;

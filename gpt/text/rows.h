@@ -85,7 +85,3 @@ private:
 
     std::vector<Row> rows_;
 };
-
-// Where `index` goes in the permutation of 0 to count - 1 that `key` picks. Needs no table.
-int64_t permute(int64_t index, int64_t count, uint64_t key);
-uint64_t mix_bits(uint64_t value);

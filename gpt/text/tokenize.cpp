@@ -5,7 +5,7 @@
 #include "gpt/text/documents.h"
 #include "gpt/text/input.h"
 #include "gpt/text/shard.h"
-#include "kernels/error.h"
+#include "gpt/words.h"
 
 namespace {
 

@@ -1,6 +1,8 @@
 #include "gpt/train/hardware.h"
 
-#include <iomanip>
+#include <cmath>
+
+#include "gpt/words.h"
 
 namespace {
 
@@ -31,11 +33,6 @@ int64_t least_over_ranks(int64_t mine, const Ranks& ranks) {
 }
 
 }  // namespace
-
-std::string amount(int64_t bytes) {
-    if (bytes < gib) return concat(ceil_div(bytes, mib), " MiB");
-    return concat(std::fixed, std::setprecision(2), double(bytes) / gib, " GiB");
-}
 
 Hardware::Hardware(const Options& options, const DeviceInfo& device, int ranks, int local_ranks)
     : device(device),

@@ -5,9 +5,6 @@
 #include "gpt/train/options.h"
 #include "gpt/train/ranks.h"
 
-// "12 MiB" or "3.45 GiB".
-std::string amount(int64_t bytes);
-
 struct Hardware {
     static constexpr int64_t unlimited = int64_t(1) << 60;
 

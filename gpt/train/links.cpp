@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "gpt/train/launch.h"
 #include "kernels/error.h"
 
 Links::Links(const Place& place)

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "gpt/train/launch.h"
+#include "gpt/train/place.h"
 #include "gpt/train/socket.h"
 
 class Links {

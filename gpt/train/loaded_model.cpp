@@ -2,6 +2,7 @@
 
 #include "gpt/model/idle_backend.h"
 #include "gpt/train/dry_run.h"
+#include "gpt/words.h"
 
 LoadedModel::LoadedModel(const Options& options, const Inputs& inputs, const Ranks& ranks, int64_t context,
                          const Rehearsal& rehearse)

@@ -1,22 +1,11 @@
 #include "gpt/train/options.h"
 
 #include <algorithm>
-#include <charconv>
-#include <functional>
-#include <iostream>
 #include <map>
 
-// Values are taken whole, commas included, and without the cost of compiling regular expressions.
-#define CXXOPTS_VECTOR_DELIMITER '\0'
-#define CXXOPTS_NO_REGEX
-#include <cxxopts.hpp>
-
-#include "gpt/train/version.h"
-#include "kernels/error.h"
+#include "gpt/train/flags.h"
 
 namespace {
-
-using Words = std::vector<std::string>;
 
 constexpr const char* usage = R"(Trains, evaluates and samples language models.
 
@@ -29,105 +18,6 @@ constexpr const char* usage = R"(Trains, evaluates and samples language models.
   train_gpt tokenize --tokenizer Qwen3-0.6B/ --out shards docs/*.jsonl
 
 Each command has its own --help. Defaults that follow from the model and the data are printed at the start.)";
-
-// Declares flags to cxxopts, and afterwards checks their values and stores them.
-class Flags {
-public:
-    explicit Flags(const std::string& program) : program_(program), parser_(program, usage) {
-        parser_.set_width(110).custom_help("").allow_unrecognised_options();
-        parser_.add_options()("h,help", "Print this help")("version",
-                                                           "Print the commit, back ends and cards");
-    }
-
-    void group(const std::string& title) { groups_.push_back(title); }
-
-    void toggle(const std::string& names, bool& target, const std::string& help) {
-        parser_.add_options(groups_.back())(names, help, cxxopts::value(target));
-    }
-
-    template <class Target>
-    void text(const std::string& names, const char* kind, Target& target, const std::string& help) {
-        add(names, kind, help, [=, &target](const std::string& value) {
-            // An unset shell variable must not pass for a flag that was left out.
-            require(!value.empty() || kind == std::string("TEXT"), "--", long_name(names),
-                    " is empty: give it a value, or leave it out");
-            target = value;
-        });
-    }
-
-    void list(const std::string& names, const char* kind, Words& target, const std::string& help) {
-        add(names, kind, help, [&target](const std::string& value) { target.push_back(value); });
-    }
-
-    template <class Target>
-    void choice(const std::string& names, const std::string& choices, Target& target,
-                const std::string& help) {
-        add(names, "NAME", choices + ". " + help, [=, &target](const std::string& value) {
-            require((", " + choices + ",").find(" " + value + ",") != std::string::npos, "--",
-                    long_name(names), " cannot be '", value, "': choose from ", choices);
-            target = value;
-        });
-    }
-
-    template <class Target>
-    void whole(const std::string& names, Target& target, int64_t least, int64_t most,
-               const std::string& help) {
-        add(names, "N", help,
-            [=, &target](const auto& value) { target = number(names, value, least, most); });
-    }
-
-    template <class Target>
-    void real(const std::string& names, Target& target, double least, double most, const std::string& help) {
-        add(names, "X", help,
-            [=, &target](const auto& value) { target = number(names, value, least, most); });
-    }
-
-    // Returns the words that belong to no flag, or nothing if it has answered --help or --version.
-    std::optional<Words> parse(const Words& words) {
-        std::vector<const char*> argv{program_.c_str()};
-        for (const std::string& word : words) argv.push_back(word.c_str());
-        const cxxopts::ParseResult given = parser_.parse(int(argv.size()), argv.data());
-        if (given.count("version")) {
-            print_version(std::cout);
-            return std::nullopt;
-        }
-        if (given.count("help") || words.empty()) {
-            std::cout << parser_.help(groups_, false);
-            return std::nullopt;
-        }
-        for (const std::string& word : given.unmatched())
-            require(word == "-" || !word.starts_with('-'), "'", program_, "' has no flag ", word, ": see '",
-                    program_, " --help'");
-        for (const cxxopts::KeyValue& flag : given.arguments())
-            if (stores_.contains(flag.key())) stores_[flag.key()](flag.value());
-        return given.unmatched();
-    }
-
-private:
-    using Store = std::function<void(const std::string&)>;
-
-    static std::string long_name(const std::string& names) { return names.substr(names.find(',') + 1); }
-
-    template <class Number>
-    static Number number(const std::string& names, const std::string& text, Number least, Number most) {
-        Number value{};
-        const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-        require(error == std::errc() && end == text.data() + text.size() && value >= least && value <= most,
-                "--", long_name(names), " cannot be '", text, "': give a ",
-                std::is_integral_v<Number> ? "whole number" : "number", " from ", least, " to ", most);
-        return value;
-    }
-
-    void add(const std::string& names, const char* kind, const std::string& help, Store store) {
-        parser_.add_options(groups_.back())(names, help, cxxopts::value<Words>(), kind);
-        stores_[long_name(names)] = std::move(store);
-    }
-
-    std::string program_;
-    cxxopts::Options parser_;
-    Words groups_{""};
-    std::map<std::string, Store> stores_;
-};
 
 constexpr int64_t million = 1'000'000, billion = 1'000'000'000;
 
@@ -319,7 +209,7 @@ std::optional<Options> parse_options(int argc, char** argv) {
         words.erase(words.begin());
     }
 
-    Flags flags(program);
+    Flags flags(program, usage);
     const auto is = [&](Command command) { return options.command == command; };
     if (is(Command::tokenize)) declare_tokenize(flags, options);
     if (!is(Command::tokenize)) declare_model(flags, options);
@@ -329,12 +219,7 @@ std::optional<Options> parse_options(int argc, char** argv) {
     if (is(Command::sample))
         flags.whole("seed", options.recipe.seed, 0, INT64_MAX, "Default: a new one each time");
 
-    std::optional<Words> loose;
-    try {
-        loose = flags.parse(normalize(words));
-    } catch (const cxxopts::exceptions::exception& error) {
-        fail(error.what(), ": see '", program, " --help'");
-    }
+    const std::optional<Words> loose = flags.parse(normalize(words));
     if (!loose) return std::nullopt;
     if (is(Command::tokenize))
         options.train = *loose;

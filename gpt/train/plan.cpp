@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "gpt/train/plan_text.h"
+#include "gpt/words.h"
 
 namespace {
 

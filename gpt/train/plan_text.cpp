@@ -3,6 +3,8 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "gpt/words.h"
+
 using nlohmann::json;
 
 // These names are part of the checkpoint's format.

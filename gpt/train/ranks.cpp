@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstring>
 
+#include "gpt/train/launch.h"
 #include "gpt/train/rendezvous.h"
 
 namespace {

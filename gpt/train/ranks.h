@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "gpt/train/launch.h"
+#include "gpt/train/place.h"
 #include "kernels/collectives.h"
 
 class Links;

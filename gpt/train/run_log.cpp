@@ -6,17 +6,11 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "gpt/words.h"
+
 using nlohmann::ordered_json;
 
 namespace {
-
-std::string fixed(double value, int digits) { return concat(std::fixed, std::setprecision(digits), value); }
-
-std::string clock_time(double seconds) {
-    const int64_t whole = std::llround(seconds);
-    return concat(whole / 3600, ':', std::setfill('0'), std::setw(2), whole / 60 % 60, ':', std::setw(2),
-                  whole % 60);
-}
 
 ordered_json scores_fields(const Scores& scores, const std::string& prefix) {
     ordered_json fields = ordered_json::object();
