@@ -48,7 +48,7 @@ void train(const Options& options, const Ranks& ranks) {
     if (resumed) say(ranks, "resuming from " + resumed->folder.string());
     if (options.out.empty()) say(ranks, "no --out, so nothing will be saved");
 
-    folder.claim();
+    folder.claim(plan.saving);
     catch_stop_signals();
     RunLog log(options.out, run, progress, hardware.device.peak_flops,
                hardware.allocated_gib(plan.bytes.device), ranks);

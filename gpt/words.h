@@ -14,7 +14,7 @@ inline std::string fixed(double value, int digits) {
 // "1 row", "12,345 rows"
 inline std::string counted(int64_t count, std::string_view noun) {
     std::string digits = std::to_string(count);
-    for (int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
+    for (int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
     return concat(digits, " ", noun, count == 1 ? "" : "s");
 }
 

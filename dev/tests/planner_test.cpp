@@ -60,10 +60,14 @@ TEST_F(Planning, CountsTheHostsMemoryAndWhatSavingTakes) {
     EXPECT_THAT([&] { plan(machine(small, 16 * gib)); },
                 ThrowsMessage<std::runtime_error>(HasSubstr("of host memory and has room for 16.00 GiB")));
     options.out = "run";
-    EXPECT_THAT([&] { plan(machine(small, 32 * gib)); },
+    EXPECT_EQ(plan(machine(small, 128 * gib)).saving, Saving::from_copy);
+    EXPECT_EQ(plan(machine(small, 32 * gib)).saving, Saving::in_place);
+
+    const Hardware little_host = machine(card(100 * gib, 100 * gib), 16 * gib);
+    EXPECT_THAT([&] { plan(little_host); },
                 ThrowsMessage<std::runtime_error>(HasSubstr("--checkpoint-every 0")));
     options.checkpoint_every = 0;
-    EXPECT_TRUE(plan(machine(small, 32 * gib)).offload);
+    EXPECT_FALSE(plan(little_host).offload);
 }
 
 TEST_F(Planning, SaysWhichCardsHaveFp8) {

@@ -9,6 +9,7 @@
 
 #include "dev/forwarding_backend.h"
 #include "gpt/files.h"
+#include "gpt/train/run_folder.h"
 #include "gpt/train/run_log.h"
 
 namespace {
@@ -282,6 +283,32 @@ TEST_P(TrainerTest, AStepWithoutTargetsChangesNothing) {
     EXPECT_EQ(rig.trainer.step({{batch}, 0}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).loss, 0);
     EXPECT_EQ(rig.trainer.optimizer().updates(), 1);
     EXPECT_TRUE(rig.state(0) == before);
+}
+
+TEST_P(TrainerTest, SavingInPlaceWritesTheSameCheckpointAsFromACopy) {
+    const auto saved = [&](const Plan& plan, Saving saving) {
+        const Options options{.model = "tiny",
+                              .out = concat(testing::TempDir(), "saving_", std::random_device()())};
+        const Ranks one;
+        Rig rig(*backend, *alone, small_config(true), plan);
+        RunFolder folder(options, one);
+        folder.claim(saving);
+        rig.step();
+        folder.save_checkpoint(
+            rig.trainer.optimizer(),
+            {rig.config, {.seq = 32, .step_tokens = 64, .optimizer = plan.muon ? "muon" : "adamw"}},
+            {.step = 1});
+        rig.outcome(1);
+        folder.check_saved(true);
+        const Checkpoint checkpoint = newest_checkpoint(options.out).value();
+        fs::remove_all(options.out);
+        return checkpoint.checksums;
+    };
+    for (const bool muon : {false, true}) {
+        Plan plan = plans(1)[2];
+        plan.muon = muon;
+        EXPECT_EQ(saved(plan, Saving::in_place), saved(plan, Saving::from_copy));
+    }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, TrainerTest, testing::Values("cpu", "cuda"),

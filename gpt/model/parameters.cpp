@@ -75,7 +75,7 @@ Parameter describe(const Config& config, const Row& row, Tensor Module::*member,
     const bool gpt2 = config.family == Family::gpt2, transposed = gpt2 && matrix && row.kind != Row::lookup;
     const char* suffix = bias ? ".bias" : ".weight";
     Parameter parameter{
-        .name = concat(prefix, row.name, suffix), .decays = matrix, .module = row.module, .member = member};
+        .name = prefix + row.name + suffix, .decays = matrix, .module = row.module, .member = member};
 
     int64_t outputs = 0;
     for (const Row::Source& source : row.sources) {
@@ -88,7 +88,7 @@ Parameter describe(const Config& config, const Row& row, Tensor Module::*member,
         std::vector<int64_t> shape = {rows};
         if (matrix) shape.insert(transposed ? shape.begin() : shape.end(), row.inputs);
         parameter.parts.push_back(
-            {concat(stored_prefix, name, suffix), matrix ? rows * row.inputs : rows, shape, transposed});
+            {stored_prefix + name + suffix, matrix ? rows * row.inputs : rows, shape, transposed});
     }
 
     const bool by_token = row.module == &Modules::tokens || row.module == &Modules::head;

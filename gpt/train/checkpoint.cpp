@@ -74,7 +74,7 @@ FlatValues map_state(const fs::path& path, uint32_t expected, const ParameterTab
                    });
 }
 
-uint32_t write_state(const fs::path& path, const ParameterTable& table, std::span<const float> flat) {
+uint32_t write_state(const fs::path& path, const ParameterTable& table, const FlatValues& values) {
     AtomicFile file(path);
     uint32_t sum = 0;
     const auto write = [&](std::string_view bytes) {
@@ -86,8 +86,13 @@ uint32_t write_state(const fs::path& path, const ParameterTable& table, std::spa
     for (const Parameter& parameter : table.parameters)
         shapes.push_back({parameter.name, stored_shape(parameter)});
     write(safetensors_header(shapes));
+    std::vector<float> part;
     for (const Parameter& parameter : table.parameters)
-        write(bytes_of(flat.subspan(parameter.offset, parameter.unpadded_size())));
+        for (int64_t done = 0; done < parameter.unpadded_size(); done += std::ssize(part)) {
+            part.resize(std::min<int64_t>(parameter.unpadded_size() - done, 1 << 20));
+            values(parameter.offset + done, part);
+            write(bytes_of(part));
+        }
     file.commit();
     return sum;
 }
@@ -95,7 +100,7 @@ uint32_t write_state(const fs::path& path, const ParameterTable& table, std::spa
 }  // namespace
 
 void write_checkpoint(const fs::path& folder, const RunIdentity& run, const Progress& progress,
-                      const std::array<std::span<const float>, state_names.size()>& state) {
+                      const StateValues& state) {
     std::array<std::future<uint32_t>, state_names.size()> written;
     for (size_t kind = 0; kind < state.size(); ++kind)
         written[kind] = std::async(std::launch::async, write_state, state_file(folder, kind),

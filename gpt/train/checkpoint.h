@@ -22,6 +22,10 @@ struct RunIdentity {
     std::string plan = {};  // JSON from `saved_plan`; a resumed run may change it, and old ones have none
 };
 
+// Training goes on while a copy of the state is written. A lone rank that offloads has all of the state on
+// its host already, so it can do without the copy's memory, and wait for the disk instead.
+enum class Saving : bool { from_copy, in_place };
+
 struct Checkpoint {
     fs::path folder;
     RunIdentity run;
@@ -40,6 +44,6 @@ Checkpoint read_checkpoint(const fs::path& folder);
 // Parses the text of a checkpoint.json. `folder` is named in errors, and is not read.
 Checkpoint parse_checkpoint(std::string_view text, const fs::path& folder);
 
-// Fills an existing folder. Each kind of state is the whole flat range.
+// Fills an existing folder.
 void write_checkpoint(const fs::path& folder, const RunIdentity& run, const Progress& progress,
-                      const std::array<std::span<const float>, state_names.size()>& state);
+                      const StateValues& state);

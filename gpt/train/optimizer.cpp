@@ -235,3 +235,17 @@ void Optimizer::collect(size_t kind, std::span<float> flat) {
     }
     device.finish_all();
 }
+
+FlatValues Optimizer::state_in_place(size_t kind) {
+    issue_through(0);
+    machine_.device.finish_all();
+    return [this, kind](int64_t first, std::span<float> values) {
+        for (const Piece& piece : layout_.pieces | std::views::join) {
+            const auto [begin, size] = piece.share;
+            const int64_t from = std::max(first, begin),
+                          to = std::min(first + std::ssize(values), begin + size);
+            if (from < to && piece.state[kind])
+                std::copy_n(piece.state[kind].as<float>() + (from - begin), to - from, &values[from - first]);
+        }
+    };
+}

@@ -25,6 +25,9 @@ public:
     // Collects one kind of state from all ranks into `flat`, which is empty on those that do not want it.
     void collect(size_t kind, std::span<float> flat);
 
+    // The same without a copy, until the next step. Only for a lone rank that offloads.
+    FlatValues state_in_place(size_t kind);
+
     // Starts an update, and returns the gradient's norm as soon as the compute stream has it. If that is not
     // finite nothing changes.
     float step(const UpdateSettings& settings, float clip, Tensor squared_norm);

@@ -101,7 +101,11 @@ public:
 
 private:
     TrainingPlan measured(const Plan& plan) const {
-        return {plan, measure_memory(job_, plan, rank_), saving_bytes_};
+        TrainingPlan sized{plan, measure_memory(job_, plan, rank_), saving_bytes_};
+        if (plan.offload && hardware_.ranks == 1 &&
+            host_bytes(sized, hardware_) > hardware_.host_total / 4 * 3)
+            sized.saving = Saving::in_place, sized.saving_bytes = 0;
+        return sized;
     }
 
     // Offload slows a run's start, and leans on a host whose speed is a guess, so it must win clearly.

@@ -10,7 +10,8 @@ constexpr std::array recompute_names{"none", "mlp", "block"};
 struct TrainingPlan : Plan {
     Footprint bytes;       // of the rank that takes the most
     int64_t saving_bytes;  // that the first rank's host holds while it writes a checkpoint or the model
-    bool kept = false;     // from the run being resumed
+    Saving saving = Saving::from_copy;
+    bool kept = false;  // from the run being resumed
 };
 
 // If no plan fits, fails with flags that would.

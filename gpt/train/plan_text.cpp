@@ -89,6 +89,9 @@ std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware&
     size("total", bytes.device + hardware.overhead(),
          hardware.device_room < Hardware::unlimited / 2 ? "of " + amount(hardware.device_room) : "");
     size("host", bytes.pinned + bytes.host, bytes.pinned ? amount(bytes.pinned) + " of it pinned" : "");
-    size("saving", plan.saving_bytes, plan.saving_bytes ? "more on the first rank's host" : "without --out");
+    size("saving", plan.saving_bytes,
+         plan.saving_bytes                 ? "more on the first rank's host"
+         : plan.saving == Saving::in_place ? "as training waits for the disk"
+                                           : "without --out");
     return table.str();
 }

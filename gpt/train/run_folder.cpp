@@ -105,7 +105,8 @@ void RunFolder::lock() {
                                 ": stop it, or choose another --out"));
 }
 
-void RunFolder::claim() {
+void RunFolder::claim(Saving saving) {
+    in_place_ = saving == Saving::in_place;
     if (path_.empty() || ranks_.rank()) return;
     std::error_code error;
     fs::create_directories(path_, error);
@@ -114,17 +115,20 @@ void RunFolder::claim() {
     fs::remove_all(path_ / "checkpoints" / trash_name);  // what a kill left half removed
 }
 
-std::span<float> RunFolder::collect(Optimizer& optimizer, size_t kind, int64_t size) {
+FlatValues RunFolder::collect(Optimizer& optimizer, size_t kind, int64_t size) {
+    if (in_place_) return optimizer.state_in_place(kind);
     if (ranks_.rank()) size = 0;
     if (!copies_[kind]) copies_[kind] = std::make_unique_for_overwrite<float[]>(size);
     const std::span flat(copies_[kind].get(), size);
     optimizer.collect(kind, flat);
-    return flat;
+    return [flat](int64_t first, std::span<float> values) {
+        std::ranges::copy(flat.subspan(first, values.size()), values.begin());
+    };
 }
 
 void RunFolder::save_checkpoint(Optimizer& optimizer, const RunIdentity& run, const Progress& progress) {
     check_saved(true);
-    std::array<std::span<const float>, state_names.size()> state;
+    StateValues state;
     for (size_t kind = 0; kind < state.size(); ++kind)
         state[kind] = collect(optimizer, kind, ParameterTable(run.config).size());
     if (ranks_.rank()) return;
@@ -133,6 +137,7 @@ void RunFolder::save_checkpoint(Optimizer& optimizer, const RunIdentity& run, co
                 [&](const fs::path& folder) { write_checkpoint(folder, run, progress, state); });
         remove_old_checkpoints();
     });
+    if (in_place_) saving_.wait();
 }
 
 void RunFolder::remove_old_checkpoints() const {
@@ -156,13 +161,9 @@ void RunFolder::export_model(Optimizer& optimizer, const Inputs& inputs) {
     if (path_.empty()) return;
     if (saving_.valid())
         saving_.wait();  // where the last checkpoint found no room, the smaller model still may
-    const std::span<const float> master = collect(optimizer, 0, ParameterTable(inputs.model.config).size());
+    const FlatValues master = collect(optimizer, 0, ParameterTable(inputs.model.config).size());
     if (ranks_.rank()) return;
-    publish(path_ / "model", [&](const fs::path& folder) {
-        inputs.export_to(folder, [&](int64_t first, std::span<float> values) {
-            std::ranges::copy(master.subspan(first, values.size()), values.begin());
-        });
-    });
+    publish(path_ / "model", [&](const fs::path& folder) { inputs.export_to(folder, master); });
     say(ranks_, "wrote " + (path_ / "model").string());
     check_saved(true);
 }

@@ -19,9 +19,8 @@ public:
     const std::optional<Checkpoint>& resumed() const { return resumed_; }
 
     // Creates the folder, and keeps other runs out of it.
-    void claim();
+    void claim(Saving saving);
 
-    // Copies the state to the host, and writes it on another thread.
     void save_checkpoint(Optimizer& optimizer, const RunIdentity& run, const Progress& progress);
 
     // Fails if the last checkpoint could not be written, and with `wait`, first waits until that is known.
@@ -31,7 +30,7 @@ public:
 
 private:
     void lock();
-    std::span<float> collect(Optimizer& optimizer, size_t kind, int64_t size);
+    FlatValues collect(Optimizer& optimizer, size_t kind, int64_t size);
     void remove_old_checkpoints() const;
 
     const Options& options_;
@@ -39,7 +38,7 @@ private:
     fs::path path_;
     std::optional<FolderLock> lock_;
     std::optional<Checkpoint> resumed_;
+    bool in_place_ = false;
     std::array<std::unique_ptr<float[]>, state_names.size()> copies_;
-    std::future<void>
-        saving_;  // last, so that its destructor waits for the write while the rest still stands
+    std::future<void> saving_;  // last, so that its destructor waits for the write while the rest stands
 };
