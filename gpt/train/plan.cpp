@@ -1,5 +1,7 @@
 #include "gpt/train/plan.h"
 
+#include <malloc.h>
+
 #include <bit>
 #include <limits>
 
@@ -265,6 +267,9 @@ std::string remedy(const Options& options, const Job& job, const Hardware& hardw
 
 TrainingPlan plan_training(const Options& options, const Job& job, const Hardware& hardware,
                            const std::optional<Checkpoint>& resumed) {
+    // Each of some hundred dry runs makes its batches anew, and fresh pages for them would take most of the
+    // time.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20), mallopt(M_TRIM_THRESHOLD, 64 << 20);
     const Planner planner(options, options.plan, job, hardware);
     if (const std::optional<Plan> earlier = restore_plan(resumed ? resumed->run.plan : "", hardware))
         if (const std::optional<TrainingPlan> plan = planner.repeated(*earlier)) return *plan;
