@@ -140,6 +140,12 @@ struct Rotary {
     Tensor out;                   // like x; may be x
 };
 
+// Both in turn, or at once where a back end can: a Store with no residual, whose first columns are rotary.x.
+struct RotatedMatmul {
+    Matmul projection;
+    Rotary rotary;
+};
+
 struct RotaryBackward {
     Rotary forward;                 // its `out` is not read, nor is x without gains
     Tensor dx;                      // arrives as the gradient of out, and leaves as that of x
@@ -259,6 +265,6 @@ struct Descend {
     Tensor squared_norm;
 };
 
-using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotaryBackward,
-                        Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum, Rescale, AdamW,
-                        Momentum, StackedMatmul, Descend>;
+using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotatedMatmul,
+                        RotaryBackward, Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum,
+                        Rescale, AdamW, Momentum, StackedMatmul, Descend>;

@@ -143,6 +143,13 @@ HOST_DEVICE float nesterov_update(float momentum, float gradient, float& mean) {
 // Finite for a matrix of zeros, as a gradient is behind a projection that starts at zero.
 HOST_DEVICE float inverse_length(float sum_of_squares) { return 1 / sqrtf(sum_of_squares + 1e-30f); }
 
+// Turns a pair of a head's elements by a rotary position's angle.
+HOST_DEVICE void turn(float& first, float& second, float cosine, float sine) {
+    const float turned_first = first * cosine - second * sine;
+    second = second * cosine + first * sine;
+    first = turned_first;
+}
+
 struct AdamWSettings {
     float lr, beta1, beta2, epsilon, weight_decay;
 };

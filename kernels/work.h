@@ -13,7 +13,10 @@ Work moving(const Tensors&... tensors) {
     return {.bytes = double((tensors.bytes() + ...))};
 }
 
-inline Work work_of(const Matmul& op) { return {2.0 * double(op.a.rows() * op.b.cols()) * double(op.a.cols())}; }
+inline Work work_of(const Matmul& op) {
+    return {2.0 * double(op.a.rows() * op.b.cols()) * double(op.a.cols())};
+}
+inline Work work_of(const RotatedMatmul& op) { return work_of(op.projection); }
 inline Work work_of(const LogitsLoss& op) { return {2.0 * double(op.x.rows) * double(op.weight.size())}; }
 inline Work work_of(const Attention& op) { return {2.0 * double(op.q.size()) * double(op.length)}; }
 inline Work work_of(const AttentionBackward& op) { return {2.5 * work_of(op.forward).flops}; }
@@ -22,12 +25,15 @@ inline Work work_of(const NormBackward& op) {
     return moving(op.x, op.dout, op.dresidual, op.dx, op.dx_fp8, op.dx_fp8.twin());
 }
 inline Work work_of(const Rotary& op) { return moving(op.x, op.out); }
-inline Work work_of(const RotaryBackward& op) { return moving(op.dx, op.dx, op.dquery_gain ? op.dx : Tensor{}); }
+inline Work work_of(const RotaryBackward& op) {
+    return moving(op.dx, op.dx, op.dquery_gain ? op.dx : Tensor{});
+}
 inline Work work_of(const Embed& op) { return moving(op.out, op.out); }
 inline Work work_of(const EmbedBackward& op) { return moving(op.dout); }
 inline Work work_of(const CopyRows& op) {
     const Tensor& listed = op.to_rows ? op.from : op.to;  // the side that has only the rows that move
-    return {.bytes = double(listed.size() * (size_of(op.from.type) + size_of(op.to.type)) + op.to.twin().bytes())};
+    return {.bytes =
+                double(listed.size() * (size_of(op.from.type) + size_of(op.to.type)) + op.to.twin().bytes())};
 }
 inline Work work_of(const Zero& op) { return moving(op.out); }
 inline Work work_of(const Sum& op) { return moving(op.x); }

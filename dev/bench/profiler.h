@@ -27,6 +27,7 @@ inline std::string name_of(const Matmul& op) {
     return name;
 }
 
+inline std::string name_of(const RotatedMatmul& op) { return name_of(op.projection) + " + rotary"; }
 inline std::string name_of(const LogitsLoss& op) { return concat("logits and loss ", op.x.rows); }
 inline std::string name_of(const Attention&) { return "attention"; }
 inline std::string name_of(const AttentionBackward&) { return "attention backward"; }
@@ -42,6 +43,7 @@ inline std::string name_of(const CopyRows& op) { return op.scales ? "scale rows"
 inline std::string name_of(const auto&) { return "other"; }
 
 inline bool multiplies_fp8(const Matmul& op) { return is_fp8(op.a.values.type); }
+inline bool multiplies_fp8(const RotatedMatmul& op) { return multiplies_fp8(op.projection); }
 inline bool multiplies_fp8(const LogitsLoss& op) { return is_fp8(op.x.type); }
 inline bool multiplies_fp8(const auto&) { return false; }
 

@@ -236,6 +236,8 @@ void formula(const Rotary& op) {
     }
 }
 
+void formula(const RotatedMatmul& op) { formula(op.projection), formula(op.rotary); }
+
 void formula(const RotaryBackward& op) {
     const Rotary& forward = op.forward;
     const int64_t size = forward.angles.cols;

@@ -18,8 +18,8 @@ void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
     const Tensor attended = either(kept.attended_fp8, kept.attended);
 
     device.run(norm.forward(weights.attention_norm, x, kept.normed));
-    device.run(Matmul{kept.normed, transposed(qkv), kept.qkv, Store{weights.qkv.bias}});
-    if (config.rotary()) device.run(rotary(kept));
+    const Matmul project{kept.normed, transposed(qkv), kept.qkv, Store{weights.qkv.bias}};
+    device.run(config.rotary() ? Op(RotatedMatmul{project, rotary(kept)}) : project);
     cache ? attend_to_cache(kept) : device.run(attention(kept));
     device.run(Matmul{attended, transposed(out), mid, Store{weights.out.bias, x}});
 }

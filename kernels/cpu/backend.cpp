@@ -158,6 +158,11 @@ private:
         }
     }
 
+    void dispatch(const RotatedMatmul& op, Stream stream) {
+        dispatch(op.projection, stream);
+        dispatch(op.rotary, stream);
+    }
+
     void submit(Stream stream, std::function<void()> task) {
         stream == Stream::compute ? task() : worker(stream).push(std::move(task));
     }

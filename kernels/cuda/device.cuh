@@ -49,6 +49,7 @@ void launch(const Queue& queue, const EmbedBackward& op);
 void launch(const Queue& queue, const Norm& op);
 void launch(const Queue& queue, const NormBackward& op);
 void launch(const Queue& queue, const Rotary& op);
+void launch(const Queue& queue, const RotatedMatmul& op);
 void launch(const Queue& queue, const RotaryBackward& op);
 void launch(const Queue& queue, const Attention& op);
 void launch(const Queue& queue, const AttentionBackward& op);

@@ -7,10 +7,11 @@ namespace fused {
 
 inline CUtensorMap map_patches(Tensor matrix, int halves = 1) { return map_boxes(matrix, warp_rows, halves); }
 
-template <Activation Kind, bool WithSlopes>
+// Each half of a gated tile must be whole patches.
+template <Activation Kind, bool WithSlopes, int Cols = is_gated(Kind) ? 128 : Epilogue::cols>
 struct Activate : Epilogue {
     static constexpr bool gated = is_gated(Kind);
-    static constexpr int cols = gated ? 128 : 192;  // each half must be whole patches
+    static constexpr int cols = Cols;
     static constexpr int store_slots = 4;
     CUtensorMap out, slopes;
     Bias bias;

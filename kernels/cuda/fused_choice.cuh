@@ -3,8 +3,16 @@
 
 #include "kernels/cuda/epilogue_accumulate.cuh"
 #include "kernels/cuda/fused_matmul.cuh"
+#include "kernels/cuda/vectors.cuh"
 
 namespace fused {
+
+inline bool suits_fused_matmul(const Matmul& op) {
+    constexpr int fewest_rows = 64;  // below this the tiles are mostly empty
+    const auto mappable = [](Tensor matrix) { return is_mappable(matrix) && is_mappable(matrix.twin()); };
+    return op.out.rows >= fewest_rows && op.b.cols() % pack_size == 0 && in_packs(op.out) &&
+           mappable(op.a.values) && mappable(op.b.values);
+}
 
 inline int64_t tile_pairs(int64_t rows, int64_t cols) {
     return ceil_div(rows, 2 * tile_rows) * ceil_div(cols, Epilogue::cols);

@@ -1,7 +1,6 @@
 // Picks the epilogue for a matmul on Hopper.
 #include "kernels/cuda/epilogues_bf16.cuh"
 #include "kernels/cuda/fused_choice.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 using namespace fused;
 
@@ -66,10 +65,7 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Accumulate&
 }  // namespace
 
 bool try_fused_matmul(const Queue& queue, const Matmul& op) {
-    constexpr int fewest_rows = 64;  // below this the tiles are mostly empty
-    const bool suits = op.out.rows >= fewest_rows && op.b.cols() % pack_size == 0 && in_packs(op.out) &&
-                       is_mappable(op.a.values) && is_mappable(op.b.values);
-    if (suits && is_fp8(op.a.values.type)) return try_fp8_matmul(queue, op);
-    return suits &&
-           std::visit([&](const auto& epilogue) { return run_fused(queue, op, epilogue); }, op.epilogue);
+    if (!suits_fused_matmul(op)) return false;
+    if (is_fp8(op.a.values.type)) return try_fp8_matmul(queue, op);
+    return std::visit([&](const auto& epilogue) { return run_fused(queue, op, epilogue); }, op.epilogue);
 }
