@@ -91,7 +91,14 @@ def test_matches_pytorch(tmp_path, device, family):
     model.save_pretrained(tmp_path / "start")
     text = tokens(ROWS * SEQ + 1)  # every step takes all the rows, so their order does not matter
     train_gpt(
-        *("--model", tmp_path / "start", "--train", write_shard(tmp_path / "train.bin", text), "--out", tmp_path / "run"),
+        *(
+            "--model",
+            tmp_path / "start",
+            "--train",
+            write_shard(tmp_path / "train.bin", text),
+            "--out",
+            tmp_path / "run",
+        ),
         f"--device {device} --optimizer muon -t {SEQ} -b {ROWS} -x {STEPS} -v 0",
         "--lr 0.002 --schedule constant --warmup 0 --weight-decay 2 --clip 0.25",
     )
@@ -136,7 +143,9 @@ def test_resumes_to_the_same_bits_with_no_variance_for_the_matrices(tmp_path, de
     train_gpt(*flags, "--resume")
     assert weights(tmp_path / "run") == unbroken
 
-    means, variances = (load_file(checkpoint(tmp_path / "run", 4) / f"{kind}.safetensors") for kind in ("mean", "variance"))
+    means, variances = (
+        load_file(checkpoint(tmp_path / "run", 4) / f"{kind}.safetensors") for kind in ("mean", "variance")
+    )
     assert means.keys() - variances.keys() == {
         f"blocks.{layer}.{name}.weight" for layer in range(4) for name in ("qkv", "out", "up", "down")
     }

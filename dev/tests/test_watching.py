@@ -1,11 +1,12 @@
-"""TensorBoard's view of a run, and scripts/plot.py."""
+"""TensorBoard's view of a run, scripts/plot.py and scripts/speedrun.sh."""
 
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, read_log, train_gpt
+from conftest import BINARY, ROOT, read_log, train_gpt
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 
@@ -41,3 +42,15 @@ def test_plot_compares_runs(tmp_path):
     assert [row[:2] for row in rows] == [["first", "6"], ["$second$", "6"]]
     assert [row[3] for row in rows] == [f"{loss:.4f}" for loss in best]
     assert "val_loss" in (tmp_path / "curves.svg").read_text()
+
+
+def test_speedrun_goes_from_text_to_a_model_samples_and_a_plot(tmp_path):
+    flags = "--model tiny --device cpu -t 32 -b 4 -x 20"
+    line = [ROOT / "scripts/speedrun.sh", ROOT / "scripts", tmp_path / "a run", *flags.split()]
+    for _ in range(2):  # the second finds it done
+        subprocess.run(line, env=os.environ | {"TRAIN_GPT": str(BINARY)}, capture_output=True, check=True)
+    losses = [line["loss"] for line in read_log(tmp_path / "a run")]
+    assert len(losses) == 20
+    assert losses[-1] < losses[0] - 1
+    assert (tmp_path / "a run/samples.txt").read_bytes().count(b"--- sample") == 3
+    assert (tmp_path / "a run/loss.png").read_bytes().startswith(b"\x89PNG")
