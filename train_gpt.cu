@@ -4,6 +4,7 @@
 
 #include "gpt/text/tokenize.h"
 #include "gpt/train/cadence.h"
+#include "gpt/train/fp8_choice.h"
 #include "gpt/train/loaded_model.h"
 #include "gpt/train/loader.h"
 #include "gpt/train/plan_text.h"
@@ -24,13 +25,14 @@ void train(const Options& options, const Ranks& ranks) {
     say(ranks, hardware.describe());
     RunFolder folder(options, ranks);
     const std::optional<Checkpoint>& resumed = folder.resumed();
-    const Job job(options, resumed, ranks);
+    Job job(options, resumed, ranks);
     const Inputs& inputs = job.inputs;
     const Recipe& recipe = job.recipe;
     const auto prompter = job.samples ? std::optional(Prompter(inputs, options)) : std::nullopt;
     say(ranks, "recipe: " + recipe.describe());
 
     // How to compute it.
+    if (hardware.fp8) choose_bf16_sublayers(job, resumed, *device, hardware, ranks);
     const TrainingPlan plan = plan_training(options, job, hardware, resumed);
     const RunIdentity run = job.identity(saved_plan(plan, hardware));
     say(ranks, describe_plan(plan, hardware));
@@ -45,6 +47,7 @@ void train(const Options& options, const Ranks& ranks) {
     Optimizer& optimizer = trainer.optimizer();
     optimizer.load(resumed ? resumed->state() : StateValues{recipe.starting_values(inputs.model)},
                    progress.updates);
+    if (progress.fp8) trainer.load_fp8_peaks(progress.fp8->peaks);
     if (resumed) say(ranks, "resuming from " + resumed->folder.string());
     if (options.out.empty()) say(ranks, "no --out, so nothing will be saved");
 
@@ -82,6 +85,7 @@ void train(const Options& options, const Ranks& ranks) {
         if (cadence.validates(step)) validate();
         if (cadence.samples(step) && ranks.rank() == 0)
             prompter->sample(trainer.updated_model(), recipe.seed + step, std::cerr);
+        if (saves) progress.fp8 = trainer.fp8_state();
         if (saves) folder.save_checkpoint(optimizer, run, progress);
         if (step < recipe.steps) folder.check_saved(stopping);
         if (stopping)

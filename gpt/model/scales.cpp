@@ -9,7 +9,7 @@ std::string sublayer_name(const Config& config, int64_t sublayer) {
     return concat(sublayer % 2 ? "MLP " : "attention ", sublayer / 2);
 }
 
-void check_fp8_shape(const Config& config) {
+static void check_fp8_shape(const Config& config) {
     for (const auto& [name, size] : {std::pair{"width", config.width},
                                      {"MLP width", config.hidden},
                                      {"query width", config.query_width()},
@@ -55,11 +55,11 @@ bool Scales::settle(Device device, const std::function<void()>& pass) const {
     return false;
 }
 
-std::vector<float> Scales::peaks(Backend& backend) const {
+Fp8State Scales::state(Backend& backend) const {
     std::vector<float> peaks(count());
-    if (peaks_) backend.copy({peaks.data(), Type::f32, 1, count()}, peaks_);
+    backend.copy({peaks.data(), Type::f32, 1, count()}, peaks_);
     backend.finish(backend.record());
-    return peaks;
+    return {left_out_, peaks};
 }
 
 void Scales::load(Backend& backend, std::vector<float> peaks) const {

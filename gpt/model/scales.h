@@ -11,8 +11,11 @@
 inline int64_t sublayer_count(const Config& config) { return 2 * config.layers + 1; }
 std::string sublayer_name(const Config& config, int64_t sublayer);
 
-// Refuses a shape that FP8 matmuls cannot take.
-void check_fp8_shape(const Config& config);
+// What an FP8 run needs to go on exactly as it would have.
+struct Fp8State {
+    std::vector<int64_t> bf16_sublayers;
+    std::vector<float> peaks;  // as in Rescale; the scales follow from them
+};
 
 class Scales {
 public:
@@ -21,6 +24,8 @@ public:
     static constexpr int most_attempts = 10;
 
     Scales() = default;  // none: every layer runs in the compute type
+
+    // Refuses a shape that FP8 matmuls cannot take.
     Scales(Device device, const Config& config, int rank = 0, int ranks = 1);
 
     // The same table, with none for these sublayers.
@@ -41,8 +46,8 @@ public:
     // Repeats a pass on one rank until it fits its scales, and says whether it came to. Waits for the device.
     bool settle(Device device, const std::function<void()>& pass) const;
 
-    // The scales follow from the peaks, so these are all that a checkpoint needs. Both wait for the device.
-    std::vector<float> peaks(Backend& backend) const;
+    // Both wait for the device.
+    Fp8State state(Backend& backend) const;
     void load(Backend& backend, std::vector<float> peaks) const;
 
     int64_t count() const { return peaks_.cols; }

@@ -10,6 +10,7 @@ using nlohmann::json;
 
 // These names are the file format. A later version may add to them, but must go on reading these.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fp8State, bf16_sublayers, peaks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, seq, step_tokens, steps, seed, schedule, warmup, lr, final_lr,
                                    weight_decay, clip, beta1, beta2, optimizer, momentum, embedding_rate,
                                    head_rate, vector_rate, residual_rate)
@@ -55,6 +56,16 @@ std::vector<int64_t> stored_shape(const Parameter& parameter) {
 [[noreturn]] void fail_damaged(const fs::path& file, const std::string& how) {
     fail(file.string(), " is damaged (", how, "): restore it, or remove ", file.parent_path().string(),
          " to resume from the checkpoint before");
+}
+
+Fp8State parse_fp8(const json& fields, const fs::path& path) {
+    const auto is_peak = [](const json& peak) {
+        return peak >= 0 && peak <= std::numeric_limits<float>::max();
+    };
+    if (!std::ranges::all_of(fields.at("bf16_sublayers"), &json::is_number_unsigned) ||
+        !std::ranges::all_of(fields.at("peaks"), is_peak))
+        fail_damaged(path, "an FP8 value is out of range");
+    return fields;
 }
 
 FlatValues map_state(const fs::path& path, uint32_t expected, const ParameterTable& table) {
@@ -109,6 +120,7 @@ void write_checkpoint(const fs::path& folder, const RunIdentity& run, const Prog
     json record = {{"version", format_version}, {"progress", progress},
                    {"recipe", run.recipe},      {"config", json::parse(config_json(run.config))},
                    {"data", run.data},          {"date", run.date}};
+    if (progress.fp8) record["fp8"] = *progress.fp8;
     if (!run.plan.empty()) record["plan"] = json::parse(run.plan);
     for (size_t kind = 0; kind < state.size(); ++kind)
         record["checksums"][state_names[kind]] = written[kind].get();
@@ -145,6 +157,7 @@ Checkpoint parse_checkpoint(std::string_view text, const fs::path& folder) {
             record.at("progress")};
         for (size_t kind = 0; kind < state_names.size(); ++kind)
             checkpoint.checksums[kind] = record.at("checksums").at(state_names[kind]);
+        if (record.contains("fp8")) checkpoint.progress.fp8 = parse_fp8(record["fp8"], path);
         const Recipe& recipe = checkpoint.run.recipe;
         if (recipe.seq < 1 || recipe.step_tokens < 1 || checkpoint.progress.step < 0)
             fail_damaged(path, "a count is out of range");

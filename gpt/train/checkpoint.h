@@ -11,6 +11,8 @@ struct Progress {
     int64_t step = 0;
     int64_t updates = 0;  // the steps that were not skipped
     double seconds = 0;   // spent in steps
+
+    std::optional<Fp8State> fp8 = {};
 };
 
 // What makes two runs the same run.

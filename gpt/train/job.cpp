@@ -9,6 +9,7 @@ Job::Job(const Options& options, const std::optional<Checkpoint>& resumed, const
       recipe(choose_recipe(options, resumed ? &resumed->run.recipe : nullptr, inputs.model, inputs.seq,
                            inputs.train->rows(), std::max(ranks.size(), int(options.ranks)))),
       samples(options.sample_every > 0) {
+    if (resumed && resumed->progress.fp8) bf16_sublayers = resumed->progress.fp8->bf16_sublayers;
     if (resumed && !options.dry_run) resumed->check_continued_by(identity());
 }
 

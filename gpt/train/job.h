@@ -9,6 +9,8 @@ struct Job {
     Recipe recipe;
     bool samples;  // between steps
 
+    std::vector<int64_t> bf16_sublayers;  // of an FP8 run; see fp8_choice.h
+
     // Refuses bad input, and flags that do not continue the run being resumed.
     Job(const Options& options, const std::optional<Checkpoint>& resumed, const Ranks& ranks);
 

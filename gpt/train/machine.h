@@ -33,4 +33,6 @@ struct Plan {
 
     bool fp8 = false;   // the matmuls of training take FP8 operands
     bool muon = false;  // the recipe's choice, on which buckets and state depend
+
+    std::vector<int64_t> bf16_sublayers = {};  // in spite of `fp8`
 };

@@ -183,7 +183,8 @@ private:
              .streamed_share = flags_.offload_share.value_or(0.35),
              .ring = placement == Placement::both_on_host,
              .fp8 = hardware_.fp8,
-             .muon = job_.recipe.muon()},
+             .muon = job_.recipe.muon(),
+             .bf16_sublayers = job_.bf16_sublayers},
             batch);
     }
 

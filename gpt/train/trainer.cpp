@@ -10,7 +10,8 @@ Trainer::Trainer(Machine machine, Arenas& arenas, const Config& config, const Pl
       optimizer_(machine, arenas.device, layout_, gradients_, model_.table()) {
     report() = {};
     if (plan.fp8)
-        scales_ = Scales(model_.device(), config, machine.collectives.rank(), machine.collectives.size());
+        scales_ = Scales(model_.device(), config, machine.collectives.rank(), machine.collectives.size())
+                      .without(plan.bf16_sublayers);
 }
 
 StepResult Trainer::step(const StepData& data, const UpdateSettings& settings, float clip) {
@@ -59,12 +60,12 @@ void Trainer::calibrate(const StepData& data) {
     calibrated_ = true;
 }
 
-std::vector<float> Trainer::fp8_peaks() const {
-    return calibrated_ ? scales_.peaks(machine_.device) : std::vector<float>();
+std::optional<Fp8State> Trainer::fp8_state() const {
+    return scales_ ? std::optional(scales_.state(machine_.device)) : std::nullopt;
 }
 
 void Trainer::load_fp8_peaks(const std::vector<float>& peaks) {
-    calibrated_ = scales_ && std::ssize(peaks) == scales_.count();
+    calibrated_ = scales_ && std::ssize(peaks) == scales_.count() && std::ranges::max(peaks) > 0;
     if (calibrated_) scales_.load(machine_.device, peaks);
 }
 

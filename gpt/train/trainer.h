@@ -29,9 +29,8 @@ public:
     // Waits for the last update.
     Model& updated_model();
 
-    // What a checkpoint keeps of the FP8 scales: empty outside FP8. Given none, the next step calibrates
-    // them.
-    std::vector<float> fp8_peaks() const;
+    // For a checkpoint, in FP8. Unless peaks are loaded, the first step calibrates its scales.
+    std::optional<Fp8State> fp8_state() const;
     void load_fp8_peaks(const std::vector<float>& peaks);
 
     Optimizer& optimizer() { return optimizer_; }

@@ -1,0 +1,62 @@
+#include "gpt/model/fp8_survey.h"
+
+#include <numeric>
+
+namespace {
+
+const double tolerable_harm = getenv("HARM") ? atof(getenv("HARM")) : 0.15;
+
+double harm_between(const std::vector<float>& exact, const std::vector<float>& rounded) {
+    double sum = 0;
+    for (size_t i = 0; i < exact.size(); ++i) sum += std::abs(rounded[i] - exact[i]);
+    if (getenv("HARM")) { double q=0,m=0; for (size_t i = 0; i < exact.size(); ++i) q+=std::pow(rounded[i]-exact[i],2), m+=rounded[i]-exact[i]; fprintf(stderr, "abs %.4f sq %.4f mean %.4f ", sum/exact.size(), q/2/exact.size(), m/exact.size()); }
+    return sum / double(exact.size());
+}
+
+}  // namespace
+
+Fp8Survey survey_fp8(Model& model, const Batch& batch) {
+    const Arena::Scope scope(model.device().arena);
+    const Scales scales(model.device(), model.config());
+    const auto losses_with = [&](const Scales& some) {
+        std::vector<float> losses;
+        some.settle(model.device(), [&] { losses = model.token_losses(batch, some); });
+        return losses;
+    };
+    const std::vector<float> exact = losses_with({});
+    const auto harm_without = [&](const std::vector<int64_t>& spared) {
+        return harm_between(exact, losses_with(scales.without(spared)));
+    };
+
+    // Weights that are not finite give a harm that is not either, and are left for training to report.
+    Fp8Survey survey;
+    survey.harm = survey.harm_left = harm_without({});
+    if (!(survey.harm > tolerable_harm)) return survey;
+
+    std::vector<int64_t> sublayers(sublayer_count(model.config()));
+    std::iota(sublayers.begin(), sublayers.end(), 0);
+    std::vector<double> own_harm;
+    for (const int64_t sublayer : sublayers) {
+        std::vector<int64_t> others = sublayers;
+        others.erase(others.begin() + sublayer);
+        own_harm.push_back(harm_without(others));
+        if (getenv("HARM"))
+            fprintf(stderr, "%s %.5f\n", sublayer_name(model.config(), sublayer).c_str(), own_harm.back());
+    }
+    std::ranges::stable_sort(sublayers, std::greater(), [&](int64_t sublayer) { return own_harm[sublayer]; });
+
+    // Bisects for how many of the worst to spare. Sparing all of them does no harm.
+    survey.bf16_sublayers = sublayers, survey.harm_left = 0;
+    for (int64_t too_few = 0; too_few + 1 < std::ssize(survey.bf16_sublayers);) {
+        const int64_t count = std::midpoint(too_few, std::ssize(survey.bf16_sublayers));
+        const std::vector worst(sublayers.begin(), sublayers.begin() + count);
+        const double harm = harm_without(worst);
+        if (getenv("HARM")) fprintf(stderr, "without %ld\n", count);
+        if (harm <= tolerable_harm)
+            survey.bf16_sublayers = worst, survey.harm_left = harm;
+        else
+            too_few = count;
+    }
+    std::ranges::sort(survey.bf16_sublayers);
+    return survey;
+}
