@@ -8,13 +8,9 @@ constexpr double gib = 1 << 30;
 
 struct DryRun : StageOwner {
     IdleBackend idle{{.is_gpu = true}};
-    double flops = 0;  // of matmuls
-    TappedBackend backend{idle, [this](Op& op) {
-                              if (auto* matmul = std::get_if<Matmul>(&op))
-                                  flops += 2.0 * double(matmul->a.values.size() * matmul->b.cols());
-                              if (auto* head = std::get_if<LogitsLoss>(&op))
-                                  flops += 2.0 * double(head->x.rows * head->weight.size());
-                          }};
+    double flops = 0, fp8_flops = 0;  // of matmuls
+    int64_t copied = 0;               // elements, by CopyRows
+    TappedBackend backend{idle, [this](Op& op) { count(op); }};
     Arena arena, elsewhere;
     Model model;
 
@@ -26,11 +22,27 @@ struct DryRun : StageOwner {
         model.train(batch, 1, elsewhere.take(Type::f32, 1, 1), *this);
         return *this;
     }
+    DryRun& train_in_fp8(const Batch& batch, int passes = 1) {
+        const Scales scales(model.device(), model.config());
+        RoundedWeights rounded = model.take_rounded_weights(scales);
+        for (int pass = 0; pass < passes; ++pass)
+            model.train(batch, 1, elsewhere.take(Type::f32, 1, 1), *this, scales, &rounded);
+        return *this;
+    }
     DryRun& evaluate(const Batch& batch) {
         model.evaluate(batch, elsewhere.take(Type::f32, 1, 1));
         return *this;
     }
     double peak_gib() const { return double(arena.peak()) / gib; }
+
+    void count(const Op& op) {
+        const auto multiply = [&](Tensor a, int64_t cols) {
+            (is_fp8(a.type) ? fp8_flops : flops) += 2.0 * double(a.size() * cols);
+        };
+        if (auto* matmul = std::get_if<Matmul>(&op)) multiply(matmul->a.values, matmul->b.cols());
+        if (auto* head = std::get_if<LogitsLoss>(&op)) multiply(head->x, head->weight.rows);
+        if (auto* copy = std::get_if<CopyRows>(&op)) copied += copy->from.size();
+    }
 
     void await_weights(int) override {}
     Tensor open_gradients(int stage) override {
@@ -63,6 +75,25 @@ TEST_F(Cost, OnlyWhatEachModeNamesIsRecomputed) {
     EXPECT_EQ(DryRun(config, {Recompute::mlp}).train(batch).flops, 3 * forward_flops + up_flops);
     EXPECT_EQ(DryRun(config, {Recompute::block}).train(batch).flops,
               3 * forward_flops + up_flops + attention_flops);
+}
+
+TEST_F(Cost, Fp8TakesEveryMatmulAndRoundsOnlyWeightsInAPassOfTheirOwn) {
+    DryRun run(config);
+    run.train_in_fp8(batch, 2);
+    EXPECT_EQ(run.flops, 0);
+    EXPECT_EQ(run.fp8_flops, 2 * (3 * forward_flops + up_flops));
+    const int64_t weights = 12 * 12 * 768 * 768 + 50304 * 768;
+    EXPECT_EQ(run.copied, weights + 2 * DryRun(config).train(batch).copied);
+}
+
+TEST_F(Cost, Fp8StaysLean) {
+    const auto total_gib = [](const Config& shape, int64_t count, bool keeps) {
+        DryRun run(shape, {.keeps_rounded_weights = keeps});
+        return 18.0 * double(ParameterTable(shape).size()) / gib +
+               run.train_in_fp8(random_batch(shape, count, 1024)).peak_gib();
+    };
+    EXPECT_LT(total_gib(config, 64, true), 10.4);
+    EXPECT_LT(total_gib(*find_preset("gpt2-1.5b"), 16, false), 42);
 }
 
 TEST_F(Cost, MaskedRowsCostTheHeadNothing) {

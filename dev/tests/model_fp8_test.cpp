@@ -90,8 +90,7 @@ TEST_P(Fp8Pass, ZerosStayExact) {
 
 // A gain that is 2^20 times too large, before a column that is as much too small, changes nothing in BF16.
 TEST_P(Fp8Pass, TheSurveyFindsPlantedOutliers) {
-    Config config = small_qwen3();
-    config.init_deviation = 0.05f;
+    const Config config = small_qwen3();
     const auto survey = [&](const std::vector<std::pair<std::string, std::string>>& planted) {
         const auto times = [](float factor) {
             return [=](int64_t col, float value) { return col == 7 ? factor * value : value; };

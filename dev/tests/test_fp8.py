@@ -78,7 +78,7 @@ def test_resumes_in_another_precision_or_on_other_ranks(tmp_path, first, then):
     flags, out = cut_short(tmp_path, [*small_run(tmp_path), first, "-x 10 -n 5"])
     stderr = train_gpt(*flags, then).stderr
     assert column(out) == pytest.approx(column(tmp_path / "whole"), rel=0.01)
-    assert ("FP8: predictions" in stderr) == (first == BF16)
+    assert ("FP8 moves" in stderr) == (first == BF16)
     assert (fp8_state(out, 10) is None) == (then == BF16)
 
 
@@ -94,7 +94,9 @@ def test_validation_is_that_of_the_export_and_changes_no_bit(tmp_path, device):
 
 def test_sampling_stays_in_bf16(tmp_path, device):
     (tmp_path / "text.txt").write_text("one two three " * 500)
-    train_gpt(f"--model tiny -t 32 -b 2 -x 3 --device {device}", FP8, "-i", tmp_path / "text.txt", "-o", tmp_path / "run")
+    train_gpt(
+        f"--model tiny -t 32 -b 2 -x 3 --device {device}", FP8, "-i", tmp_path / "text.txt", "-o", tmp_path / "run"
+    )
     flags = ["sample", "--model", tmp_path / "run/model", f"--device {device} --prompt one --tokens 20 --seed 1"]
     found, expected = (train_gpt(*flags, precision, errors="replace") for precision in (FP8, BF16))
     assert found.stdout == expected.stdout
@@ -128,7 +130,7 @@ def test_fine_tuning_spares_the_sublayer_with_outliers(tmp_path, device):
     plant_outlier(tmp_path / "base/model")
     train_gpt(*flags, BF16, "--out", tmp_path / "bf16")
     stderr = train_gpt(*flags, FP8, "--out", tmp_path / "fp8").stderr
-    left, everywhere = map(float, re.search(r"are (\S+) nats .* not (\S+) nats, .*: MLP 0\n", stderr).groups())
+    everywhere, left = map(float, re.search(r"loss by (\S+), or by (\S+) .* BF16: MLP 0\n", stderr).groups())
     assert everywhere > 10 * left
     for having in ("loss", "val_loss"):
         found, expected = ([line[having] for line in read_log(tmp_path / name, having)] for name in ("fp8", "bf16"))

@@ -84,6 +84,7 @@ public:
 private:
     void move_half(Tensor whole, int64_t from) {
         const int64_t half = whole.size() / 2;
+        whole = whole.reshaped(1, whole.size());
         backend_.copy(whole.col_range((1 - from) * half, half), whole.col_range(from * half, half),
                       Stream::collective);
     }
@@ -119,8 +120,9 @@ struct Rig {
         return arena;
     }
 
-    StepResult step(float clip = 0.5f) {
-        StepData data{.targets = plan.micro_batches * 64};
+    // Other ranks' targets dilute the gradient.
+    StepResult step(float clip = 0.5f, int64_t dilution = 1) {
+        StepData data{.targets = plan.micro_batches * 64 * dilution};
         for (int i = 0; i < plan.micro_batches; ++i) data.micro_batches.push_back(random_batch(random));
         return trainer.step(data, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, clip);
     }
@@ -153,13 +155,17 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 class TrainerTest : public testing::TestWithParam<std::string> {
 protected:
     void SetUp() override {
-        if (GetParam() == "cuda" && !cuda_device_count()) GTEST_SKIP() << "no GPU";
-        backend = GetParam() == "cuda" ? open_cuda() : open_cpu();
+        if (cuda && (!cuda_device_count() || (fp8 && !describe_cuda().has_fp8))) GTEST_SKIP() << "no GPU";
+        backend = cuda ? open_cuda() : open_cpu();
         alone = Ranks().connect(*backend);
     }
 
     Plan plain(int64_t micro_batches) const {
-        return {GetParam() == "cuda" ? Type::bf16 : Type::f32, 2, micro_batches, 32};
+        return {.type = cuda || fp8 ? Type::bf16 : Type::f32,
+                .batch = 2,
+                .micro_batches = micro_batches,
+                .context = 32,
+                .fp8 = fp8};
     }
 
     // No offload, then the sum on the device, then the sum on the host.
@@ -171,6 +177,7 @@ protected:
         return plans;
     }
 
+    const bool cuda = GetParam().starts_with("cuda"), fp8 = GetParam().ends_with("fp8");
     std::unique_ptr<Backend> backend;
     std::unique_ptr<Collectives> alone;
 };
@@ -230,7 +237,7 @@ TEST_P(TrainerTest, AStreamThatIsHeldBackChangesNoBit) {
             const std::vector<float> expected = weights(*backend);
             for (const Stream late :
                  {Stream::compute, Stream::collective, Stream::upload, Stream::download}) {
-                if (late == Stream::compute && GetParam() == "cpu") continue;  // it is the calling thread
+                if (late == Stream::compute && !cuda) continue;  // it is the calling thread
                 HeldBack held(*backend, late);
                 EXPECT_TRUE(weights(held) == expected)
                     << "stream " << int(late) << ", offload " << plan.offload << ", ring " << plan.ring;
@@ -242,6 +249,8 @@ TEST_P(TrainerTest, EachGradientIsReducedOnceAStepAndNothingElseIs) {
     for (const Plan& plan : {plans(3)[0], plans(3)[1], plans(1)[2]}) {
         Twin twin(*backend);
         Rig rig(*backend, twin, small_config(true), plan);
+        rig.step();  // in FP8 this one calibrates too
+        twin.reduced = 0;
         rig.step();
         EXPECT_EQ(twin.reduced, ParameterTable(rig.config).size());
     }
@@ -311,7 +320,45 @@ TEST_P(TrainerTest, SavingInPlaceWritesTheSameCheckpointAsFromACopy) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, TrainerTest, testing::Values("cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(On, TrainerTest, testing::Values("cpu", "cuda", "cpu_fp8", "cuda_fp8"),
+                         [](const auto& info) { return info.param; });
+
+using Fp8TrainerTest = TrainerTest;
+
+TEST_P(Fp8TrainerTest, OnlyAStepThatMissesItsScalesIsRedone) {
+    for (Plan plan : plans(2)) {
+        Rig rig(*backend, *alone, small_config(true), plan);
+        plan.fp8 = false;
+        Rig bf16(*backend, *alone, rig.config, plan);
+        // The gradient doubles, grows a thousandfold, stays, and shrinks a millionfold.
+        for (const auto& [dilution, redone] :
+             {std::pair{2000, false}, {1000, false}, {1, true}, {1, false}, {1'000'000, true}}) {
+            SCOPED_TRACE(dilution);
+            const StepResult found = rig.step(0, dilution), expected = bf16.step(0, dilution);
+            EXPECT_EQ(found.redone > 0, redone);
+            EXPECT_NEAR(found.loss / expected.loss, 1, 0.002);
+            EXPECT_NEAR(found.grad_norm / expected.grad_norm, 1, 0.03);
+        }
+        EXPECT_EQ(rig.trainer.optimizer().updates(), 5);
+        EXPECT_LT(relative_error(rig.state(1), bf16.state(1)), 0.2);
+    }
+}
+
+// The first attempt saturates just one tensor, which nothing is computed from but one weight's gradient.
+TEST_P(Fp8TrainerTest, ARedoneStepLeavesNoTraceOfItsFirstAttempt) {
+    for (const Plan& plan : plans(2)) {
+        Rig rig(*backend, *alone, small_config(true), plan), reference(*backend, *alone, rig.config, plan);
+        rig.step(), reference.step();
+        std::vector<float> peaks = rig.trainer.fp8_state()->peaks;
+        peaks[2 * rig.config.layers * role_count + int(Role::scaled_input)] /= 1000;
+        rig.trainer.load_fp8_peaks(peaks);
+        EXPECT_EQ(rig.step().redone, 1);
+        EXPECT_EQ(reference.step().redone, 0);
+        EXPECT_LT(relative_error(rig.state(1), reference.state(1)), 0.01);
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Fp8TrainerTest, testing::Values("cpu_fp8", "cuda_fp8"),
                          [](const auto& info) { return info.param; });
 
 TEST(RunLog, SaysThatAStepHadNoTargets) {

@@ -4,12 +4,11 @@
 
 namespace {
 
-const double tolerable_harm = getenv("HARM") ? atof(getenv("HARM")) : 0.15;
+constexpr double tolerable_harm = 0.15;
 
 double harm_between(const std::vector<float>& exact, const std::vector<float>& rounded) {
     double sum = 0;
     for (size_t i = 0; i < exact.size(); ++i) sum += std::abs(rounded[i] - exact[i]);
-    if (getenv("HARM")) { double q=0,m=0; for (size_t i = 0; i < exact.size(); ++i) q+=std::pow(rounded[i]-exact[i],2), m+=rounded[i]-exact[i]; fprintf(stderr, "abs %.4f sq %.4f mean %.4f ", sum/exact.size(), q/2/exact.size(), m/exact.size()); }
     return sum / double(exact.size());
 }
 
@@ -40,8 +39,6 @@ Fp8Survey survey_fp8(Model& model, const Batch& batch) {
         std::vector<int64_t> others = sublayers;
         others.erase(others.begin() + sublayer);
         own_harm.push_back(harm_without(others));
-        if (getenv("HARM"))
-            fprintf(stderr, "%s %.5f\n", sublayer_name(model.config(), sublayer).c_str(), own_harm.back());
     }
     std::ranges::stable_sort(sublayers, std::greater(), [&](int64_t sublayer) { return own_harm[sublayer]; });
 
@@ -51,7 +48,6 @@ Fp8Survey survey_fp8(Model& model, const Batch& batch) {
         const int64_t count = std::midpoint(too_few, std::ssize(survey.bf16_sublayers));
         const std::vector worst(sublayers.begin(), sublayers.begin() + count);
         const double harm = harm_without(worst);
-        if (getenv("HARM")) fprintf(stderr, "without %ld\n", count);
         if (harm <= tolerable_harm)
             survey.bf16_sublayers = worst, survey.harm_left = harm;
         else

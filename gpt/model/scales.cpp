@@ -4,11 +4,6 @@
 
 static Type type_at(int64_t index) { return fp8_type(Role(index % role_count)); }
 
-std::string sublayer_name(const Config& config, int64_t sublayer) {
-    if (sublayer == 2 * config.layers) return "the head";
-    return concat(sublayer % 2 ? "MLP " : "attention ", sublayer / 2);
-}
-
 static void check_fp8_shape(const Config& config) {
     for (const auto& [name, size] : {std::pair{"width", config.width},
                                      {"MLP width", config.hidden},

@@ -9,7 +9,6 @@
 // The parts of a model that each multiply in FP8 or not, in order: every block's attention and MLP, then the
 // head.
 inline int64_t sublayer_count(const Config& config) { return 2 * config.layers + 1; }
-std::string sublayer_name(const Config& config, int64_t sublayer);
 
 // What an FP8 run needs to go on exactly as it would have.
 struct Fp8State {

@@ -36,13 +36,18 @@ int64_t survey_bytes(const Config& config, const Batch& sample, const Hardware& 
 }
 
 std::string describe(const Fp8Survey& survey, const Config& config) {
-    std::string names;
-    for (const int64_t sublayer : survey.bf16_sublayers)
-        names += (names.empty() ? "" : ", ") + sublayer_name(config, sublayer);
-    const auto nats = [](double harm) { return concat(std::fixed, std::setprecision(3), harm, " nats"); };
-    return concat(
-        "FP8: predictions are ", nats(survey.harm_left), " from BF16's",
-        names.empty() ? "" : concat(", not ", nats(survey.harm), ", as these stay in BF16: ", names));
+    std::string text = concat(std::fixed, std::setprecision(3), "FP8 moves a token's loss by ", survey.harm);
+    if (survey.bf16_sublayers.empty()) return text;
+
+    std::array<std::string, 3> spared;  // the layers of each kind
+    for (const int64_t sublayer : survey.bf16_sublayers) {
+        const bool head = sublayer + 1 == sublayer_count(config);
+        std::string& list = spared[head ? 2 : sublayer % 2];
+        if (list.empty()) list = head ? ", the head" : sublayer % 2 ? ", MLP" : ", attention";
+        if (!head) list += concat(' ', sublayer / 2);
+    }
+    return concat(text, std::fixed, std::setprecision(3), ", or by ", survey.harm_left,
+                  " now that these stay in BF16:", (spared[0] + spared[1] + spared[2]).substr(1));
 }
 
 }  // namespace

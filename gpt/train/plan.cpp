@@ -169,11 +169,11 @@ private:
         const int64_t spare = batch * job_.recipe.seq * (config.query_width() + config.qkv_width()) * 2;
         const Type wide = hardware_.fp8 ? Type::e4m3 : Type::bf16;
         const auto mode = std::ranges::find(recompute_names, flags_.recompute.value_or("mlp"));
-        const Tiling tiling{
-            Recompute(mode - recompute_names.begin()),
-            flags_.head_tile.value_or(
-                default_head_tile(hardware_.device, config.padded_vocab(), spare, wide)),
-            flags_.mlp_tile.value_or(default_mlp_tile(hardware_.device, config.hidden, wide))};
+        Tiling tiling{Recompute(mode - recompute_names.begin()),
+                      flags_.head_tile.value_or(
+                          default_head_tile(hardware_.device, config.padded_vocab(), spare, wide)),
+                      flags_.mlp_tile.value_or(default_mlp_tile(hardware_.device, config.hidden, wide))};
+        tiling.keeps_rounded_weights = batch < rows_;  // a single pass gains little by them
         return with_batch(
             {.type = hardware_.type,
              .context = std::max(job_.recipe.seq, job_.inputs.hellaswag_length()),
@@ -214,6 +214,7 @@ private:
         Plan leanest = with_batch(start, batches().back()), richest = start;
         leanest.tiling.head_tile = head_tiles.back(), leanest.tiling.mlp_tile = mlp_tiles.back();
         richest.tiling.head_tile = head_tiles.front(), richest.tiling.mlp_tile = mlp_tiles.front();
+        leanest.tiling.keeps_rounded_weights = false, richest.tiling.keeps_rounded_weights = true;
         Candidate best = relieved(leanest);
         if (!best.fits() || seconds(with_relief(richest, most_relief())) > seconds_to_beat) return best;
 
@@ -235,6 +236,11 @@ private:
             }
         };
         vary_batch(start, rows_);
+        if (hardware_.fp8) {
+            Plan flipped = best;
+            flipped.tiling.keeps_rounded_weights ^= true;
+            best.improve(relieved(flipped));
+        }
         vary_tile(&Tiling::head_tile, head_tiles);
         vary_tile(&Tiling::mlp_tile, mlp_tiles);
         vary_batch(best, 2 * best.batch);
