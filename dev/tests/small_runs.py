@@ -1,9 +1,10 @@
 """A small GPT-2 and data that it can learn, for the tests of the trainer."""
 
 import json
+import shutil
 
 import numpy as np
-from conftest import read_log, write_shard
+from conftest import read_log, train_gpt, write_shard
 from safetensors.numpy import load_file
 
 VOCAB, SEQ = 100, 32
@@ -51,3 +52,18 @@ def state(out, step, kind):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def timeless(out):
+    """Every line of the log, without what depends on the clock."""
+    timed = ["seconds", "tokens_per_s", "mfu"]
+    return [{key: value for key, value in line.items() if key not in timed} for line in read_log(out, "step")]
+
+
+def cut_short(tmp_path, flags, **options):
+    """Runs ten steps in `whole`, and leaves `run` as if it had died just before its last checkpoint."""
+    train_gpt(*flags, "--out", tmp_path / "whole", **options)
+    out = shutil.copytree(tmp_path / "whole", tmp_path / "run")
+    shutil.rmtree(checkpoint(out, 10))
+    shutil.rmtree(out / "model")
+    return [*flags, "--resume --out", out], out

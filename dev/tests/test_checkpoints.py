@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 from conftest import ROOT, attempt, command_line, read_log, refusal, train_gpt, write_shard
-from small_runs import SEQ, checkpoint, column, files, small_run, tokens, weights, write_config
+from small_runs import SEQ, checkpoint, column, cut_short, files, small_run, timeless, tokens, weights, write_config
 from text_tools import write_lines, write_tokenizer
 
 # With a level rate, a step does not depend on how long the run is.
@@ -37,23 +37,8 @@ def saved_steps(out):
     return sorted(int(path.name[5:]) for path in out.glob("checkpoints/step_*"))
 
 
-def timeless(out):
-    """Every line of the log, without what depends on the clock."""
-    timed = ["seconds", "tokens_per_s", "mfu"]
-    return [{key: value for key, value in line.items() if key not in timed} for line in read_log(out, "step")]
-
-
 def first_half(tmp_path, device="cpu", *more):
     return cut_short(tmp_path, [*small_run(tmp_path, device), "-x 10 -n 5", *more])
-
-
-def cut_short(tmp_path, flags, **options):
-    """Runs ten steps in `whole`, and leaves `run` as if it had died just before its last checkpoint."""
-    train_gpt(*flags, "--out", tmp_path / "whole", **options)
-    out = shutil.copytree(tmp_path / "whole", tmp_path / "run")
-    shutil.rmtree(checkpoint(out, 10))
-    shutil.rmtree(out / "model")
-    return [*flags, "--resume --out", out], out
 
 
 @pytest.mark.parametrize("plan", ["-b 4", "--offload --bucket-mib 0.05"])

@@ -7,8 +7,19 @@ import numpy as np
 import pytest
 from conftest import attempt, evaluate, read_log, refusal, train_gpt, write_shard
 from safetensors.numpy import load_file, save_file
-from small_runs import SEQ, VOCAB, checkpoint, column, small_run, state, tokens, weights, write_config
-from test_checkpoints import cut_short, timeless
+from small_runs import (
+    SEQ,
+    VOCAB,
+    checkpoint,
+    column,
+    cut_short,
+    small_run,
+    state,
+    timeless,
+    tokens,
+    weights,
+    write_config,
+)
 
 FP8, BF16 = "--precision fp8", "--precision bf16"
 
