@@ -111,7 +111,7 @@ def test_a_refusal_names_flags_that_fit(any_gpu):
     assert dry_run("--model gpt2-1.5b --memory 12", remedy)["total"] <= 12
 
     error = refusal("--model llama3.1-8b --memory 8 --dry-run")
-    least = float(re.search(r"the leanest plan takes ([\d.]+) GiB", error)[1]) + 0.01
+    least = float(re.search(r"pass --memory ([\d.]+) or more", error)[1])
     assert dry_run(f"--model llama3.1-8b --memory {least}")["total"] <= least
 
 

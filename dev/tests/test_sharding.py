@@ -73,7 +73,7 @@ def test_reductions_begin_while_backward_runs(tmp_path):
 def test_each_rank_keeps_its_share_of_the_state(tmp_path):
     def state_bytes(ranks):
         stderr = train_gpt(*small_run(tmp_path), f"-x 1 --ranks {ranks}").stderr
-        return int(re.search(r"optimizer's state is (\d+) bytes", stderr)[1])
+        return int(re.search(r"optimizer's state is ([\d,]+) bytes", stderr)[1].replace(",", ""))
 
     whole = state_bytes(1)
     assert state_bytes(2) == whole / 2

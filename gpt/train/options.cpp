@@ -76,7 +76,8 @@ void declare_plan(Flags& flags, Options& options) {
     flags.group("Memory and ranks");
     flags.whole("ranks", options.ranks, 1, 1024, "Start this many processes, one for each GPU");
     flags.real("memory", plan.memory, 1e-6, 1e6,
-               "GiB that each rank may take of its GPU, to be used for speed (default: any of the card's)");
+               "GiB that each rank may take of its GPU, for the fastest plan that fits (default: a lean "
+               "plan, or what fits the card)");
     flags.whole("head-tile", plan.head_tile, 1, billion, "Rows in a tile of the loss head");
     flags.whole("mlp-tile", plan.mlp_tile, 1, billion, "Rows in a tile of the MLP");
     if (options.command != Command::train) return;

@@ -265,9 +265,11 @@ std::string remedy(const Options& options, const Job& job, const Hardware& hardw
                       plan.offload ? " --offload" : "", " in place of your choices");
     if (planner.fits_device(plan)) return "use more machines or a smaller model" + less_saving(options);
     const int64_t least = plan.bytes.device + hardware.overhead();
-    return concat("the leanest plan takes ", amount(least), ", so ",
-                  memory && least < hardware.device.total_bytes ? "raise --memory, or " : "",
-                  "use a shorter --seq or a smaller model");
+    return concat(
+        memory && least < hardware.device.total_bytes
+            ? concat("pass --memory ", std::ceil(100 * double(least) / (1 << 30)) / 100, " or more, or ")
+            : "",
+        "use a shorter --seq or a smaller model");
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ std::string describe_plan(const TrainingPlan& plan, const Hardware& hardware) {
                   plan.offload ? concat(" and ", amount(plan.bytes.pinned + plan.bytes.host),
                                         " on the host, which keeps ", offload_words(plan))
                                : "",
-                  "; the optimizer's state is ", plan.bytes.state, " bytes of that");
+                  "; the optimizer's state is ", counted(plan.bytes.state, "byte"));
 }
 
 std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware& hardware) {
