@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t mib = 1 << 20, gib = 1 << 30;
 
 // As the driver reports them on an H200; `dev/compare/memory.py` checks them.
-constexpr int64_t context_bytes = 720 * mib, nccl_bytes = 100 * mib;
-constexpr int64_t late_bytes = 128 * mib;  // the part of the context that comes with the first kernels
+constexpr int64_t context_bytes = 432 * mib, nccl_bytes = 400 * mib;
+constexpr int64_t late_bytes = 64 * mib;  // the part of the context that comes with the first kernels
 
 // What a plan leaves of a whole card. Other cards and drivers have other contexts, and NCCL's buffers grow
 // with the links between GPUs.

@@ -61,6 +61,9 @@ public:
         select_device();
         require(build_suits_current_card(), "this build has no code for ", card.name,
                 "; run make on this machine, or make ARCHS=all");
+        // The driver sets aside 1 KiB of stack for every thread that the card can hold, 264 MiB on an H200.
+        // It adds more if a kernel needs it.
+        check(cudaDeviceSetLimit(cudaLimitStackSize, 256), "opening the GPU");
 
         constexpr int64_t counter_bytes = Queue::counter_count * sizeof(unsigned);
         constexpr int64_t own_bytes = Queue::workspace_bytes + Cublas::workspace_bytes + counter_bytes;

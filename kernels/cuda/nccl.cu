@@ -48,6 +48,9 @@ class Nccl final : public Collectives {
 public:
     Nccl(Backend& backend, Peers peers) : backend_(backend), peers_(std::move(peers)) {
         const cudaStream_t on = stream();
+        // Back to the driver's default, because growing the stack for NCCL's kernels would wait for the whole
+        // card.
+        check(cudaDeviceSetLimit(cudaLimitStackSize, 1024), "starting NCCL");
         choose_transports(peers_);
         ncclUniqueId id{};
         if (rank() == 0) await(ncclGetUniqueId(&id), "starting");
