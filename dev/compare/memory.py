@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -123,8 +124,9 @@ class Trials:
         for mode in ["none", "mlp", "block"]:
             best = 0
             for place in ["--no-offload", "--offload --sum-on device"]:
-                fitting = (batch for batch in BATCHES if self.plan(f"{flags} -r {mode} {place} -b {batch}"))
-                if (batch := next(fitting, 0)) > best and best < 16:
+                tried = ThreadPoolExecutor().map(self.plan, [f"{flags} -r {mode} {place} -b {b}" for b in BATCHES])
+                batch = max((int(plan["micro-batches"].split()[2]) for plan in tried if plan), default=0)
+                if batch > best and best < 16:
                     plans.append(f"-r {mode} {place} -b {batch}")
                     best = batch
         return plans

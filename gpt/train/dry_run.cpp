@@ -11,16 +11,19 @@ struct DryRun {
     Simulation simulation;
     Arenas arenas;
     Trainer trainer;
-    Batch batch;
+    Dataset data;
 
     DryRun(const Job& job, const Plan& plan, const SimulatedRank& rank)
         : simulation(rank),
           trainer(simulation.machine(), arenas, job.config(), plan),
-          batch(Dataset::stand_in(job.recipe.seq).batch(std::vector<int64_t>(plan.batch))) {}
+          data(Dataset::stand_in(job.recipe.seq)) {}
 
-    double step(int64_t micro_batches) {
+    // The seconds for micro-batches of these numbers of rows.
+    double step(std::initializer_list<int64_t> sizes) {
+        StepData step{.targets = 1};
+        for (const int64_t rows : sizes) step.micro_batches.push_back(data.batch(std::vector<int64_t>(rows)));
         const double start = simulation.seconds();
-        trainer.step({std::vector(micro_batches, batch), 1}, {}, 0);
+        trainer.step(step, {}, 0);
         return simulation.seconds() - start;
     }
 };
@@ -40,7 +43,7 @@ int64_t gradient_bytes(const Layout& layout) {
 Footprint measure_memory(const Job& job, const Plan& plan, const SimulatedRank& rank) {
     check_batch(plan.batch, job.recipe.seq);
     DryRun run(job, plan, rank);
-    run.step(1);
+    run.step({plan.batch});
     job.rehearse_pauses(run.trainer.updated_model(), plan.batch);
     const Layout& layout = run.trainer.layout();
     const Arenas& arenas = run.arenas;
@@ -53,13 +56,17 @@ Footprint measure_memory(const Job& job, const Plan& plan, const SimulatedRank& 
             .activations = arenas.device.peak() - arenas.device.used()};
 }
 
-// Each micro-batch after the first costs what the second does. The first step has no update to wait for.
+// Each micro-batch after the first costs what a second of its size does.
 double estimate_seconds(const Job& job, const Plan& plan, const SimulatedRank& rank) {
     DryRun run(job, plan, rank);
-    run.step(1);
-    const double one = run.step(1);
-    if (plan.micro_batches == 1) return one;
-    return one + (run.step(2) - one) * (double(job.rank_rows(rank.ranks)) / double(plan.batch) - 1);
+    run.step({plan.batch});  // the first step has no update to wait for
+    const double first = run.step({plan.batch});
+    const auto further = [&](int64_t count, int64_t rows) {
+        return count ? double(count) * (run.step({plan.batch, rows}) - first) : 0;
+    };
+    const int64_t one_row_short = plan.micro_batches * plan.batch - job.rank_rows(rank.ranks);
+    return first + further(plan.micro_batches - 1 - one_row_short, plan.batch) +
+           further(one_row_short, plan.batch - 1);
 }
 
 void check_batch(int64_t batch, int64_t seq) {
