@@ -149,3 +149,10 @@ void Block::attend_to_cache(const Kept& kept) const {
 Mlp Block::mlp(const Kept& kept) const {
     return {norm, config.activation(), weights.mlp_norm, weights.up, weights.down, mlp_tile, kept.mlp};
 }
+
+// Attention's backward takes scratch once the head is done. And a pass that keeps every MLP's activations is
+// after speed, so it will not miss another twelfth of them.
+int64_t spare_bytes(const Config& config, int64_t rows, Recompute mode) {
+    const int64_t scratch = (config.query_width() + config.qkv_width()) * size_of(Type::bf16);
+    return rows * std::max(scratch, mode == Recompute::none ? config.layers * config.hidden / 4 : 0);
+}

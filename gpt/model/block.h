@@ -6,6 +6,9 @@
 // What backward computes again: nothing, the norms and the MLP's up-projection, or attention too.
 enum class Recompute : uint8_t { none, mlp, block };
 
+// What a pass over so many rows can spare for the head's tile; see default_head_tile.
+int64_t spare_bytes(const Config& config, int64_t rows, Recompute mode);
+
 // How the rows of an activation form sequences.
 struct Sequences {
     int64_t length;

@@ -143,5 +143,6 @@ int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden, Type type) {
 
 int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes, Type type) {
     const int64_t most = (spare_bytes >= 384 << 20 ? 8192 : 4096) / size_of(type);
-    return device.is_gpu ? std::min(most, rows_within(400, padded_vocab, type)) : cpu_tile / 2;
+    const int64_t mebibytes = std::max<int64_t>(400, spare_bytes >> 20);
+    return device.is_gpu ? std::min(most, rows_within(mebibytes, padded_vocab, type)) : cpu_tile / 2;
 }

@@ -89,7 +89,7 @@ void head_loss(Device device, const Head& head);
 // Tiles that cost no speed, for wide tensors of this type.
 int64_t default_mlp_tile(const DeviceInfo& device, int64_t hidden, Type type = Type::bf16);
 
-// `spare_bytes` is memory that the pass needs later anyway. If a larger tile fits it, that is a little
-// faster.
+// A larger tile is a little faster, as it passes over the weight's gradient less often, so it may grow into
+// `spare_bytes`.
 int64_t default_head_tile(const DeviceInfo& device, int64_t padded_vocab, int64_t spare_bytes = 0,
                           Type type = Type::bf16);

@@ -70,9 +70,8 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     {
         const Arena::Scope head_scope(device_.arena);
         const Device device = device_.with(scales.head());
-        const int64_t attention_scratch =
-            dx.rows * (config_.query_width() + config_.qkv_width()) * size_of(type_);
-        Head head = this->head(device, stream.back(), inputs, attention_scratch);
+        Head head =
+            this->head(device, stream.back(), inputs, spare_bytes(config_, dx.rows, tiling_.recompute));
         if (rounded) head.weight = rounded->stages[top].head.weight;
         head.scale = scale;
         head.dx = dx;
@@ -203,10 +202,10 @@ Tensor Model::head_weight() const {
                         : weights_[ParameterTable::head_stage()].head.weight;
 }
 
-Head Model::head(Device device, Tensor x, const Inputs& inputs, int64_t spare_bytes) {
-    const int64_t tile =
-        tiling_.head_tile ? tiling_.head_tile
-                          : default_head_tile(info_, config_.padded_vocab(), spare_bytes, wide_type(device));
+Head Model::head(Device device, Tensor x, const Inputs& inputs, int64_t spare) {
+    const int64_t tile = tiling_.head_tile
+                             ? tiling_.head_tile
+                             : default_head_tile(info_, config_.padded_vocab(), spare, wide_type(device));
     const Tensor losses = device_.arena.take(Type::f32, 1, x.rows).col_range(0, inputs.targets.cols);
     return {final_norm(device, x), head_weight(), config_.vocab, inputs.counted_rows,
             inputs.targets,        losses,        tile};

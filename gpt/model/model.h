@@ -92,7 +92,7 @@ private:
                 const RoundedWeights* rounded = nullptr) const;
     Tensor final_norm(Device device, Tensor x);
     Tensor head_weight() const;
-    Head head(Device device, Tensor x, const Inputs& inputs, int64_t spare_bytes = 0);
+    Head head(Device device, Tensor x, const Inputs& inputs, int64_t spare = 0);
     void add_losses(Tensor losses, Tensor loss_sum) const;
 
     Device device_;

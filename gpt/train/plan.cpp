@@ -166,10 +166,11 @@ private:
     Plan usual(Placement placement) const {
         const Config& config = job_.config();
         const int64_t batch = batches().front();
-        const int64_t spare = batch * job_.recipe.seq * (config.query_width() + config.qkv_width()) * 2;
         const Type wide = hardware_.fp8 ? Type::e4m3 : Type::bf16;
-        const auto mode = std::ranges::find(recompute_names, flags_.recompute.value_or("mlp"));
-        Tiling tiling{Recompute(mode - recompute_names.begin()),
+        const auto mode = Recompute(std::ranges::find(recompute_names, flags_.recompute.value_or("mlp")) -
+                                    recompute_names.begin());
+        const int64_t spare = spare_bytes(config, batch * job_.recipe.seq, mode);
+        Tiling tiling{mode,
                       flags_.head_tile.value_or(
                           default_head_tile(hardware_.device, config.padded_vocab(), spare, wide)),
                       flags_.mlp_tile.value_or(default_mlp_tile(hardware_.device, config.hidden, wide))};
