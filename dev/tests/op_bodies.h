@@ -312,23 +312,42 @@ inline void norm(Trial& trial, int64_t rows, int64_t width, Options options, flo
     trial.expect("dx_sums", backward.dx_sums);  // of dx before or after it is rounded
 }
 
-inline void rotary(Trial& trial, int64_t rows, Heads heads, Options options) {
-    const int64_t width = (heads.query + heads.shared) * heads.size, context = 40, half = heads.size / 2;
+inline Rotary rotation(Trial& trial, Tensor x, Tensor out, Heads heads, Options options) {
+    const int64_t context = 40, half = heads.size / 2;
     Values angles{context, heads.size};
     for (int64_t i = 0; i < context * half; ++i) {
         const float angle = 7 * trial.uniform();
         angles(i / half, i % half) = std::cos(angle);
         angles(i / half, half + i % half) = std::sin(angle);
     }
+    return {x,
+            heads.query,
+            trial.integers(trial.indices(x.rows, context)),
+            trial.input(angles, Type::f32),
+            vector_if(trial, options & gains, heads.size, 1),
+            vector_if(trial, options & gains, heads.size, 1),
+            0.1f,
+            out};
+}
+
+// As in the model, queries and keys turn in place unless they are normed.
+inline void rotated_matmul(Trial& trial, int64_t rows, int64_t depth, Heads heads, Options options) {
+    const int64_t turning = (heads.query + heads.shared) * heads.size;
+    const Product p{rows, turning + heads.shared * heads.size, depth, "nt", options & fp8};
+    const Tensor qkv = trial.output(rows, p.n), qk = qkv.col_range(0, turning);
+    const Tensor out = options & gains ? trial.output(rows, turning) : qk;
+    trial.run(RotatedMatmul{p.op(trial, qkv, epilogue::Store{vector_if(trial, options & bias, p.n)}),
+                            rotation(trial, qk, out, heads, options)});
+    // An unfused path rounds the product before it turns.
+    trial.expect("qkv", qkv, {1.5});
+    trial.expect("queries and keys", out, {1.5});
+}
+
+inline void rotary(Trial& trial, int64_t rows, Heads heads, Options options) {
+    const int64_t width = (heads.query + heads.shared) * heads.size;
     const Values x = trial.normal(rows, width);
-    const Rotary op{trial.input(x),
-                    heads.query,
-                    trial.integers(trial.indices(rows, context)),
-                    trial.input(angles, Type::f32),
-                    vector_if(trial, options & gains, heads.size, 1),
-                    vector_if(trial, options & gains, heads.size, 1),
-                    0.1f,
-                    options & in_place ? trial.variable(x) : trial.output(rows, width)};
+    const Tensor out = options & in_place ? trial.variable(x) : trial.output(rows, width);
+    const Rotary op = rotation(trial, trial.input(x), out, heads, options);
     const RotaryBackward backward{
         op, trial.variable(trial.normal(rows, width)), gradient(trial, 1, heads.size, options & gains),
         gradient(trial, 1, heads.size, options & gains), fp8_output(trial, rows, width, Type::e5m2, options)};

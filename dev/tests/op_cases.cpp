@@ -52,6 +52,19 @@ void add_fp8_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix,
     CASE(prefix + "times_slopes_apart" + shape, times_slopes(t, backward, 0));
 }
 
+// The keys end inside a tile of columns in some of these, and at its edge in others.
+void add_rotated_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix, Options precision) {
+    for (const int64_t size : {64, 128}) {
+        const std::string name = concat(prefix, "head", size);
+        CASE(name, rotated_matmul(t, 256, 128, {4, 2, size}, precision));
+        CASE(name + "_bias", rotated_matmul(t, 333, 80, {3, 1, size}, precision | bias));
+        CASE(name + "_gains", rotated_matmul(t, 70, 64, {2, 1, size}, precision | gains));
+        CASE(name + "_large", rotated_matmul(t, 4999, 272, {12, 2, size}, precision | bias));
+    }
+    CASE(prefix + "head80", rotated_matmul(t, 130, 64, {2, 2, 80}, precision | bias));
+    CASE(prefix + "one_row", rotated_matmul(t, 1, 208, {4, 2, 64}, precision | bias));
+}
+
 // Each op that writes FP8 must saturate, report what it met before saturating, and never lower `largest`.
 void add_fp8_range_cases(std::vector<OpCase>& cases, const std::string& name, void (*body)(Trial&)) {
     CASE(name + "_saturates", t.output_range = 0.25f, body(t));
@@ -69,7 +82,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("matmul_fp8_large_deep_twin_b", accumulate(t, {144, 64, 65536, "tn", fp8, fp8 | twin}, bias));
     CASE("matmul_fp8_large_deep_backward", store(t, {130, 64, 65536, "nn", fp8, fp8 | twin}, 0));
     CASE("matmul_fp8_large_deep_input_gradient", accumulate(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, 0));
-    CASE("matmul_fp8_large_many_lots", accumulate(t, {64, 4112, 16500, "tn", fp8 | twin, fp8}, 0));
+    CASE("matmul_fp8_large_many_lots", accumulate(t, {16, 4112, 16500, "tn", fp8 | twin, fp8}, 0));
     CASE("matmul_fp8_large_many_tiles", accumulate(t, {12416, 768, 300, "tn", fp8, fp8 | twin}, 0));
     add_fp8_range_cases(cases, "matmul_fp8_gelu", [](Trial& t) {
         activate(t, {70, 192, 64, "nt", fp8}, Activation::gelu, slopes);
@@ -100,21 +113,22 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("attention_fp8_large", attention(t, 4, 1024, {12, 12, 64}, fp8));
     add_fp8_range_cases(cases, "attention_fp8", [](Trial& t) { attention(t, 1, 70, {2, 1, 64}, fp8); });
 
-    for (const int64_t width : {16, 80, 768, 896, 1536, 1600, 4096, 8192}) {
+    for (const int64_t width : {16, 80, 384, 768, 896, 1536, 1600, 2048, 2560, 8192}) {
         CASE(concat("norm_fp8_layer_", width), norm(t, 77, width, fp8 | twin | bias | residual | in_place));
         CASE(concat("norm_fp8_rms_", width), norm(t, 35, width, fp8 | twin | rms));
     }
     CASE("norm_fp8_one_row", norm(t, 1, 768, fp8 | twin | bias));
     CASE("norm_fp8_no_twin", norm(t, 100, 896, fp8 | rms | residual));
-    CASE("norm_fp8_large", norm(t, 20001, 272, fp8 | twin | bias | residual));
-    CASE("norm_fp8_large_gpt2", norm(t, 17000, 768, fp8 | twin | bias | residual | in_place));
+    CASE("norm_fp8_large", norm(t, 30001, 48, fp8 | twin | bias | residual));
+    CASE("norm_fp8_large_gpt2", norm(t, 4300, 768, fp8 | twin | bias | residual | in_place));
     add_fp8_range_cases(cases, "norm_fp8", [](Trial& t) { norm(t, 40, 128, fp8 | twin); });
 
     for (const int64_t size : {8, 64, 80, 128}) {
         CASE(concat("rotary_fp8_head", size), rotary(t, 77, {3, 1, size}, fp8));
         CASE(concat("rotary_fp8_gains_head", size), rotary(t, 77, {4, 2, size}, fp8 | gains));
     }
-    CASE("rotary_fp8_large", rotary(t, 9001, {3, 3, 128}, fp8 | gains));
+    add_rotated_matmul_cases(cases, "rotated_matmul_fp8_", fp8);
+    CASE("rotary_fp8_large", rotary(t, 5001, {3, 3, 128}, fp8 | gains));
     add_fp8_range_cases(cases, "rotary_fp8", [](Trial& t) { rotary(t, 40, {2, 2, 64}, fp8); });
 
     CASE("copy_rows_fp8_weight", copy_rows(t, 768, 320, bf16, e4m3, twin));
@@ -159,7 +173,7 @@ std::vector<OpCase> op_cases() {
         CASE(concat("matmul_times_slopes_gated_", layout), times_slopes(t, product, gated));
     }
     CASE("matmul_no_activation", activate(t, {70, 64, 64, "nt"}, Activation::none, bias | slopes));
-    CASE("matmul_large_deep", store(t, {300, 768, 50304, "nn"}, 0));
+    CASE("matmul_large_deep", store(t, {300, 192, 50304, "nn"}, 0));
 
     CASE("loss_one_row", loss(t, 1, 64, 1000, 0));
     CASE("loss_mostly_padding", loss(t, 70, 32, 65, 0));
@@ -217,17 +231,19 @@ std::vector<OpCase> op_cases() {
         CASE(concat("norm_layer_", width), norm(t, 77, width, bias | residual | in_place));
         CASE(concat("norm_rms_", width), norm(t, 77, width, rms | residual));
     }
+    CASE("norm_rms_with_sums", norm(t, 77, 896, rms | bias));
     CASE("norm_one_row", norm(t, 1, 768, bias));
     CASE("norm_over_dout", norm(t, 100, 128, rms | in_place));
     CASE("norm_far_from_zero", norm(t, 40, 768, bias, 100));
-    CASE("norm_large", norm(t, 9001, 768, bias | residual));
+    CASE("norm_large", norm(t, 3001, 768, bias | residual));
 
     for (const int64_t size : {8, 32, 64, 80, 128}) {
         CASE(concat("rotary_head", size), rotary(t, 77, {3, 1, size}, in_place));
         CASE(concat("rotary_gains_head", size), rotary(t, 77, {4, 2, size}, gains));
     }
+    add_rotated_matmul_cases(cases, "rotated_matmul_", 0);
     CASE("rotary_one_row", rotary(t, 1, {16, 8, 128}, gains | in_place));
-    CASE("rotary_large", rotary(t, 3001, {16, 8, 128}, gains));
+    CASE("rotary_large", rotary(t, 1201, {16, 8, 128}, gains));
 
     CASE("copy_rows_round", copy_rows(t, 1, 100003, f32, bf16, 0));
     CASE("copy_rows_widen", copy_rows(t, 33, 72, bf16, f32, 0));

@@ -201,12 +201,13 @@ void Trial::expect(const std::string& name, Tensor tensor, Tolerance tolerance) 
     expect(name, read(tensor), tolerance);
     if (!tensor.twin_data) return;
     const Values &values = results_.back().values, twin = read(tensor.twin());
-    for (int64_t i = 0; i < tensor.size(); ++i) {
-        const int64_t row = i / tensor.cols, col = i % tensor.cols;
-        if (values(row, col) == twin(col, row)) continue;
-        wrong_twins_ += concat(name, "'s twin differs at (", row, ", ", col, "): ", twin(col, row), " for ",
-                               values(row, col), "\n");
-        break;
+    for (int64_t row = 0; row < tensor.rows; ++row) {
+        for (int64_t col = 0; col < tensor.cols; ++col) {
+            if (values(row, col) == twin(col, row)) continue;
+            wrong_twins_ += concat(name, "'s twin differs at (", row, ", ", col, "): ", twin(col, row),
+                                   " for ", values(row, col), "\n");
+            return;
+        }
     }
 }
 

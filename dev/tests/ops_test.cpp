@@ -16,7 +16,7 @@ void PrintTo(const Run& run, std::ostream* out) { *out << run.backend; }
 
 std::vector<Run> all_runs() {
     std::vector<Run> runs;
-    for (const std::string backend : {"cpu", "cuda", "cuda_portable"}) {
+    for (const std::string backend : {"cpu", "cuda"}) {
         for (const OpCase& op_case : op_cases()) {
             if (backend != "cpu" || op_case.name.find("large") == std::string::npos)
                 runs.push_back({backend, op_case});
@@ -25,10 +25,11 @@ std::vector<Run> all_runs() {
     return runs;
 }
 
-// Says all that is wrong with a case when `run` runs its ops on `backend`.
-std::string faults(const OpCase& op_case, Trial& reference, Backend& backend, const Trial::Runner& run = {}) {
+// Says all that is wrong with a case when `run` runs its ops on `backend`. The reference has run.
+std::string faults(const OpCase& op_case, const Trial& reference, Backend& backend,
+                   const Trial::Runner& run = {}) {
     Trial first(backend, reference.type, run), second(backend, reference.type, run);
-    for (Trial* trial : {&reference, &first, &second}) op_case.body(*trial);
+    for (Trial* trial : {&first, &second}) op_case.body(*trial);
     return first.errors_against(reference) + first.stray_writes() + second.bits_changed_since(first);
 }
 
@@ -49,14 +50,19 @@ private:
     static inline std::map<std::string, std::unique_ptr<Backend>> backends_;
 };
 
+// A GPU runs both of its paths against one reference, which is much of a large case's time.
 TEST_P(Table, Matches) {
     const auto& [backend, op_case] = GetParam();
     const bool on_cpu = backend == "cpu";
     if (!on_cpu && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
     for (const Type type : on_cpu ? std::vector{Type::f32, Type::bf16} : std::vector{Type::bf16}) {
         Trial reference(open("cpu"), type, on_cpu ? run_formula : Trial::Runner());
-        const std::string report = faults(op_case, reference, open(backend));
-        if (!report.empty()) ADD_FAILURE() << (type == Type::f32 ? "In FP32:\n" : "In BF16:\n") << report;
+        op_case.body(reference);
+        for (const char* path : on_cpu ? std::vector{"cpu"} : std::vector{"cuda", "cuda_portable"}) {
+            const std::string report = faults(op_case, reference, open(path));
+            if (report.empty()) continue;
+            ADD_FAILURE() << path << (type == Type::f32 ? ", in FP32:\n" : ", in BF16:\n") << report;
+        }
     }
 }
 
@@ -74,6 +80,7 @@ void expect_caught(const std::string& name, Type type, const std::vector<std::st
     ASSERT_NE(op_case, cases.end()) << name;
     const auto cpu = open_cpu();
     Trial reference(*cpu, type);
+    op_case->body(reference);
     const std::string report = faults(*op_case, reference, *cpu, [&](Op op) {
         if (auto* typed = std::get_if<Typed>(&op)) spoil(*typed);
         cpu->run(op);

@@ -51,14 +51,13 @@ void add_row(Matrix sums, int64_t part, const float* row) {
 }
 
 // Turns one head by its position's angles, or back with a `direction` of -1.
-void turn(const float* x, const float* angles, int64_t head_size, float direction, float* out) {
+void turn_head(const float* x, const float* angles, int64_t head_size, float direction, float* out) {
     const int64_t half = head_size / 2;
 #pragma omp simd
     for (int64_t i = 0; i < half; ++i) {
-        const float first = x[i], second = x[half + i], cosine = angles[i],
-                    sine = direction * angles[half + i];
-        out[i] = first * cosine - second * sine;
-        out[half + i] = second * cosine + first * sine;
+        float first = x[i], second = x[half + i];
+        turn(first, second, angles[i], direction * angles[half + i]);
+        out[i] = first, out[half + i] = second;
     }
 }
 
@@ -102,7 +101,7 @@ void run(Workspace& workspace, const Rotary& op) {
             float *head = x[row] + col, *result = out[row] + col;
             if (gain)
                 Normalized(NormKind::rms, op.epsilon, head, head_size).forward(gain.data, nullptr, result);
-            turn(gain ? result : head, angles[positions[row]], head_size, 1, result);
+            turn_head(gain ? result : head, angles[positions[row]], head_size, 1, result);
         }
     });
 }
@@ -126,7 +125,7 @@ void run(Workspace& workspace, const RotaryBackward& op) {
                 const Matrix gain = is_query ? query_gain : key_gain,
                              dgain = is_query ? dquery_gain : dkey_gain;
                 float* dhead = dx[row] + col;
-                turn(dout[row] + col, angles[positions[row]], head_size, -1, dhead);
+                turn_head(dout[row] + col, angles[positions[row]], head_size, -1, dhead);
                 if (!gain) continue;
                 Normalized(NormKind::rms, forward.epsilon, x[row] + col, head_size)
                     .backward(gain.data, dhead, nullptr, dhead, dgain[first / rows_per_part]);
