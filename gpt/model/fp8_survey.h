@@ -11,5 +11,5 @@ struct Fp8Survey {
     double harm_left = 0;  // once those sublayers are spared
 };
 
-// Takes a few forward passes over the batch, and if FP8 does too much harm, one more for each sublayer.
+// Takes a few forward passes over the batch, and unless FP8 does next to no harm, one more for each sublayer.
 Fp8Survey survey_fp8(Model& model, const Batch& batch);
