@@ -104,7 +104,7 @@ protected:
     Errors shares(Backend& backend, Recompute recompute) const {
         const Reference reference(std::get<1>(GetParam()));
         Rig rig(backend, platform.type, reference.model.config, reference.model.weights,
-                {recompute, 100, 256, 0, 0, /*keeps_rounded_weights=*/recompute != Recompute::block});
+                {recompute, 100, 256});
         if (platform.fp8) rig.use_fp8();
         return reference.shares(our_results(reference, rig), platform);
     }

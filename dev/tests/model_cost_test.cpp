@@ -87,13 +87,13 @@ TEST_F(Cost, Fp8TakesEveryMatmulAndRoundsOnlyWeightsInAPassOfTheirOwn) {
 }
 
 TEST_F(Cost, Fp8StaysLean) {
-    const auto total_gib = [](const Config& shape, int64_t count, bool keeps) {
-        DryRun run(shape, {.keeps_rounded_weights = keeps});
+    const auto total_gib = [](const Config& shape, int64_t count) {
+        DryRun run(shape);
         return 18.0 * double(ParameterTable(shape).size()) / gib +
                run.train_in_fp8(random_batch(shape, count, 1024)).peak_gib();
     };
-    EXPECT_LT(total_gib(config, 64, true), 10.4);
-    EXPECT_LT(total_gib(*find_preset("gpt2-1.5b"), 16, false), 42);
+    EXPECT_LT(total_gib(config, 64), 10.2);
+    EXPECT_LT(total_gib(*find_preset("gpt2-1.5b"), 16), 42.1);
 }
 
 TEST_F(Cost, MaskedRowsCostTheHeadNothing) {

@@ -52,7 +52,7 @@ TEST_P(Fp8Pass, TilesAndRecomputeRoundAlike) {
         for (const int64_t tile :
              {1, 17, 96, 97, 128, 134, 135}) {  // 135 rows, of which 96 count when masked
             SCOPED_TRACE(tile);
-            const Tiling tiling{Recompute(tile % 3), tile, tile, 0, 0, tile % 2 == 0};
+            const Tiling tiling{Recompute(tile % 3), tile, tile};
             expect_near(config, gradients(config, batches, tiling), expected, fp8_rounding / 8);
         }
     }

@@ -125,6 +125,7 @@ struct Rig : StageOwner {
             backend.run(Zero{gradients});
             backend.run(Zero{total});
             for (const Batch& batch : batches) model.train(batch, scale, total, *this, scales, &rounded);
+            if (scales) backend.run(CopyRows{master, weights});
         });
         return scale * read(total)[0];
     }

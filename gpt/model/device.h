@@ -51,6 +51,12 @@ struct Device {
         return room;
     }
 
+    // A contiguous BF16 matrix's memory, as an FP8 matrix of its shape and a twin.
+    Tensor split_fp8(Tensor room, Role role) const {
+        room.twin_data = static_cast<std::byte*>(room.data) + room.size(), room.twin_stride = room.rows;
+        return reuse_fp8(room, role);
+    }
+
     // A weight as a matmul reads it: rounded now, into scratch, unless it already is. Backward needs the
     // twin.
     Tensor operand(Tensor weight, Role role, Twinned twin) const {

@@ -104,25 +104,29 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
     owner.finish_gradients(bottom);
 }
 
+// An FP8 matrix and its twin are as large as the original. So each block's go where the block before had its
+// own, which have been rounded by then, and only the first block's and the head's need room.
 RoundedWeights Model::take_rounded_weights(const Scales& scales) {
     RoundedWeights rounded{weights_, std::vector<std::vector<CopyRows>>(weights_.size())};
-    const auto take = [&](int stage, Module Modules::*module, Scaling* scalings, Role role) {
+    const auto move = [&](int stage, Module Modules::*module, Scaling* scalings, Role role, Tensor& vacant) {
         if (!scalings) return;
         Tensor& weight = (rounded.stages[stage].*module).weight;
-        const Tensor room = device_.with(scalings).take_fp8(weight, weight.cols, role, Twinned::yes);
-        rounded.pending[stage].push_back({std::exchange(weight, room), room});
+        const Tensor room =
+            device_.with(scalings).split_fp8(vacant ? vacant : device_.take(weight, weight.cols), role);
+        vacant = std::exchange(weight, room);
+        rounded.pending[stage].push_back({vacant, room});
     };
+    Tensor qkv, out, up, down, head;
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
-        if (!tiling_.keeps_rounded_weights && tiling_.recompute_of(layer) != Recompute::none) continue;
         const int stage = table_.block_stage(layer);
-        take(stage, &Modules::qkv, scales.attention(layer), Role::in_weight);
-        take(stage, &Modules::out, scales.attention(layer), Role::out_weight);
-        take(stage, &Modules::up, scales.mlp(layer), Role::in_weight);
-        take(stage, &Modules::down, scales.mlp(layer), Role::out_weight);
+        move(stage, &Modules::qkv, scales.attention(layer), Role::in_weight, qkv);
+        move(stage, &Modules::out, scales.attention(layer), Role::out_weight, out);
+        move(stage, &Modules::up, scales.mlp(layer), Role::in_weight, up);
+        move(stage, &Modules::down, scales.mlp(layer), Role::out_weight, down);
     }
     const int top = ParameterTable::head_stage();
     rounded.stages[top].head.weight = head_weight();
-    if (tiling_.keeps_rounded_weights) take(top, &Modules::head, scales.head(), Role::in_weight);
+    move(top, &Modules::head, scales.head(), Role::in_weight, head);
     return rounded;
 }
 

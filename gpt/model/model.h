@@ -17,10 +17,6 @@ struct Tiling {
     // Spare memory goes to the first layers: so many recompute nothing, and so many more only their MLP.
     int64_t none_layers = 0, mlp_layers = 0;
 
-    // FP8 weights last a step, at two bytes each. Otherwise they do so only in layers that recompute nothing,
-    // and the others round theirs in every pass.
-    bool keeps_rounded_weights = true;
-
     Recompute recompute_of(int64_t layer) const {
         if (layer < none_layers) return Recompute::none;
         return layer < none_layers + mlp_layers ? Recompute::mlp : recompute;
@@ -64,7 +60,8 @@ public:
     void train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& owner, const Scales& scales = {},
                RoundedWeights* rounded = nullptr);
 
-    // Takes their room from the arena. They hold until the weights or the scales change.
+    // They hold until the weights or the scales change. To take next to no memory, they overwrite the blocks'
+    // own matrices, so the owner must write those again before any pass without them.
     RoundedWeights take_rounded_weights(const Scales& scales);
 
     // These, like generation, await no weights: the compute stream must already be behind their last update.

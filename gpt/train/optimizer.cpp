@@ -187,7 +187,7 @@ void Optimizer::muon(Arena& scratch, const std::vector<MuonMatrix>& matrices) co
         .apply(machine_.device, scratch, matrices);
 }
 
-// Between steps the gradients' memory is free, so `load` and `collect` use it as scratch.
+// Between steps the gradients' memory is free, so `rewrite_weights` and `collect` use it as scratch.
 
 void Optimizer::load(const StateValues& state, int64_t updates) {
     Backend& device = machine_.device;
@@ -206,6 +206,16 @@ void Optimizer::load(const StateValues& state, int64_t updates) {
                 device.finish(device.record());
             }
         }
+    }
+    machine_.host.finish_all();
+    updates_ = updates;
+    rewrite_weights();
+}
+
+void Optimizer::rewrite_weights() {
+    Backend& device = machine_.device;
+    device.finish_all();
+    for (const Piece& piece : layout_.pieces | std::views::join) {
         const Tensor master = piece.share_of(piece.gradients);
         if (piece.share.size) {
             device.copy(master, piece.state[0]);
@@ -214,9 +224,7 @@ void Optimizer::load(const StateValues& state, int64_t updates) {
         machine_.order(Stream::compute, Stream::collective);
         piece.gather(machine_.collectives, piece.weights);
     }
-    machine_.host.finish_all();
     device.finish_all();
-    updates_ = updates;
 }
 
 void Optimizer::collect(size_t kind, std::span<float> flat) {

@@ -22,6 +22,9 @@ public:
     // Sets the weights, and the state in the order of `state_names`. An absent function stands for zeros.
     void load(const StateValues& state, int64_t updates);
 
+    // Writes the weights from their masters, as an update does, and waits. It spoils the gradients.
+    void rewrite_weights();
+
     // Collects one kind of state from all ranks into `flat`, which is empty on those that do not want it.
     void collect(size_t kind, std::span<float> flat);
 

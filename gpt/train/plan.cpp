@@ -170,11 +170,11 @@ private:
         const auto mode = Recompute(std::ranges::find(recompute_names, flags_.recompute.value_or("mlp")) -
                                     recompute_names.begin());
         const int64_t spare = spare_bytes(config, batch * job_.recipe.seq, mode);
-        Tiling tiling{mode,
-                      flags_.head_tile.value_or(
-                          default_head_tile(hardware_.device, config.padded_vocab(), spare, wide)),
-                      flags_.mlp_tile.value_or(default_mlp_tile(hardware_.device, config.hidden, wide))};
-        tiling.keeps_rounded_weights = batch < rows_;  // a single pass gains little by them
+        const Tiling tiling{
+            mode,
+            flags_.head_tile.value_or(
+                default_head_tile(hardware_.device, config.padded_vocab(), spare, wide)),
+            flags_.mlp_tile.value_or(default_mlp_tile(hardware_.device, config.hidden, wide))};
         return with_batch(
             {.type = hardware_.type,
              .context = std::max(job_.recipe.seq, job_.inputs.hellaswag_length()),
@@ -215,7 +215,6 @@ private:
         Plan leanest = with_batch(start, batches().back()), richest = start;
         leanest.tiling.head_tile = head_tiles.back(), leanest.tiling.mlp_tile = mlp_tiles.back();
         richest.tiling.head_tile = head_tiles.front(), richest.tiling.mlp_tile = mlp_tiles.front();
-        leanest.tiling.keeps_rounded_weights = false, richest.tiling.keeps_rounded_weights = true;
         Candidate best = relieved(leanest);
         if (!best.fits() || seconds(with_relief(richest, most_relief())) > seconds_to_beat) return best;
 
@@ -237,11 +236,6 @@ private:
             }
         };
         vary_batch(start, rows_);
-        if (hardware_.fp8) {
-            Plan flipped = best;
-            flipped.tiling.keeps_rounded_weights ^= true;
-            best.improve(relieved(flipped));
-        }
         vary_tile(&Tiling::head_tile, head_tiles);
         vary_tile(&Tiling::mlp_tile, mlp_tiles);
         vary_batch(best, 2 * best.batch);

@@ -8,8 +8,7 @@
 using nlohmann::json;
 
 // These names are part of the checkpoint's format.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, recompute, head_tile, mlp_tile, none_layers, mlp_layers,
-                                   keeps_rounded_weights)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tiling, recompute, head_tile, mlp_tile, none_layers, mlp_layers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, batch, tiling, bucket_size, offload, streamed_share, ring)
 
 namespace {

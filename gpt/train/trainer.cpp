@@ -20,13 +20,15 @@ StepResult Trainer::step(const StepData& data, const UpdateSettings& settings, f
     for (int redone = 0;; ++redone) {
         backward(data.micro_batches, data.targets);
         const float grad_norm = optimizer_.step(settings, clip, squared_norm());
+        if (scales_ && !std::isfinite(grad_norm)) optimizer_.rewrite_weights();
         if (!report().misfit || redone + 1 == Scales::most_attempts)
             return {data.targets, report().loss_sum / float(data.targets), grad_norm, redone,
                     bool(report().misfit)};
     }
 }
 
-// Queues everything up to the gradient's norm, the next scales and the report.
+// Queues everything up to the gradient's norm, the next scales and the report. In FP8 it uses up the weights,
+// so an update or `rewrite_weights` must follow.
 void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
     Backend& device = machine_.device;
     const Arena::Scope scope(model_.device().arena);
@@ -54,7 +56,7 @@ void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
 void Trainer::calibrate(const StepData& data) {
     for (int attempt = 0; attempt < Scales::most_attempts && !calibrated_; ++attempt) {
         backward(std::span(data.micro_batches).first(1), data.targets);
-        machine_.device.finish(machine_.device.record());
+        optimizer_.rewrite_weights();
         calibrated_ = !report().misfit;
     }
     calibrated_ = true;
