@@ -12,6 +12,7 @@ void Block::forward(Tensor x, Tensor out, const Kept& kept) const {
 
 void Block::attention_forward(Tensor x, Tensor mid, Kept kept) const {
     const Arena::Scope scope(device.arena);
+    kept.normed = device.with_rows(kept.normed);
     take_missing(kept, x);
     const Tensor qkv = device.operand(weights.qkv.weight, Role::in_weight, Twinned::no);
     const Tensor out = device.operand(weights.out.weight, Role::out_weight, Twinned::no);
@@ -76,7 +77,7 @@ Kept Block::keep(Recompute mode, Tensor x) const {
     take_attended(kept, x);
     kept.mid = device.take(x, config.width);
     if (mode == Recompute::mlp) return kept;
-    kept.normed = device.take(x, config.width, Role::input, Twinned::yes);
+    kept.normed = device.keep_input(x);
     if (config.qk_norm()) kept.rotated = device.take(x, config.qk_width());
     kept.mlp = mlp_keep(mlp_device, mlp(kept), x);
     return kept;

@@ -33,13 +33,26 @@ struct Device {
         return fp8() ? take_fp8(x, cols, role, twin) : take(x, cols);
     }
 
-    // The next two are absent outside FP8.
+    // Room for as much of a layer's input as its weight's gradient reads. In FP8 that is the twin alone, and
+    // forward takes scratch for the rest with `with_rows`.
+    Tensor keep_input(Tensor x) const {
+        if (!fp8()) return take(x, x.cols);
+        const Tensor twin = take_twin(x.rows, x.cols, Role::input);
+        return {twin.data, twin.type, x.rows, x.cols, x.cols, twin.scaling, twin.data, twin.stride};
+    }
+
+    Tensor with_rows(Tensor input) const {
+        if (input.twin_data) input.data = take_fp8(input, input.cols, Role::input).data;
+        return input;
+    }
+
+    // The next three are absent outside FP8.
     Tensor take_fp8(Tensor x, int64_t cols, Role role, Twinned twin = Twinned::no) const {
         if (!fp8()) return {};
         Tensor room = arena.take(fp8_type(role), x.rows, cols);
         if (twin == Twinned::yes) {
-            room.twin_stride = round_up(x.rows, 128);
-            room.twin_data = arena.take(room.type, cols, room.twin_stride).data;
+            const Tensor other = take_twin(x.rows, cols, role);
+            room.twin_data = other.data, room.twin_stride = other.stride;
         }
         return reuse_fp8(room, role);
     }
@@ -64,5 +77,10 @@ struct Device {
         const Tensor rounded = take_fp8(weight, weight.cols, role, twin);
         run(CopyRows{weight, rounded});
         return rounded;
+    }
+
+private:
+    Tensor take_twin(int64_t rows, int64_t cols, Role role) const {
+        return reuse_fp8(arena.take(fp8_type(role), cols, round_up(rows, 128)), role);
     }
 };

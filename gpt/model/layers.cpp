@@ -26,18 +26,19 @@ struct Tiles {
     }
 };
 
-Mlp::Kept take_activations(Device device, const Mlp& mlp, Tensor x, bool for_backward) {
-    return {device.take(x, x.cols, Role::input, Twinned(for_backward)),
-            device.take(x, mlp.down.weight.cols, Role::inner),
-            for_backward ? device.take(x, mlp.up.weight.rows, Role::slopes) : Tensor{}};
+Mlp::Kept take_activations(Device device, const Mlp& mlp, Tensor normed, bool for_backward) {
+    return {normed, device.take(normed, mlp.down.weight.cols, Role::inner),
+            for_backward ? device.take(normed, mlp.up.weight.rows, Role::slopes) : Tensor{}};
 }
 
 // Calls `work(first, count, activations)` on all that is kept, or else on each tile with scratch.
 template <class Work>
 void for_each_mlp_tile(Device device, const Mlp& mlp, Tensor x, bool backward, const Work& work) {
-    if (mlp.kept.hidden) return work(0, x.rows, mlp.kept);
+    if (const auto [normed, hidden, slopes] = mlp.kept; hidden)
+        return work(0, x.rows, {backward ? normed : device.with_rows(normed), hidden, slopes});
     const Tiles tiles(device, mlp.tile);
-    const Mlp::Kept room = take_activations(device, mlp, tiles.largest(x), backward);
+    const Tensor normed = device.take(tiles.largest(x), x.cols, Role::input, Twinned(backward));
+    const Mlp::Kept room = take_activations(device, mlp, normed, backward);
     tiles.for_each(x.rows, [&](int64_t first, int64_t count) {
         work(first, count,
              {room.normed.row_range(0, count), room.hidden.row_range(0, count),
@@ -53,7 +54,9 @@ void project_up(Device device, const Mlp& mlp, Tensor up, Tensor x, const Mlp::K
 
 }  // namespace
 
-Mlp::Kept mlp_keep(Device device, const Mlp& mlp, Tensor x) { return take_activations(device, mlp, x, true); }
+Mlp::Kept mlp_keep(Device device, const Mlp& mlp, Tensor x) {
+    return take_activations(device, mlp, device.keep_input(x), true);
+}
 
 void mlp_forward(Device device, const Mlp& mlp, Tensor x, Tensor out) {
     const Arena::Scope scope(device.arena);

@@ -86,6 +86,14 @@ void multiply(const Queue& queue, const Matmul& op, const epilogue::Store& store
     queue.cublas->multiply(queue.stream, op.a, op.b, op.out, bias, store.residual);
 }
 
+// Copies fewer than 16 columns of a twin into rows of 16. The matrix itself may be gone by now.
+void pad_twin(const Queue& queue, const Tensor& twin, void* to) {
+    launch(queue, Zero{{to, twin.type, twin.rows, 16}});
+    check(cudaMemcpy2DAsync(to, 16, twin.data, twin.stride, twin.cols, twin.rows, cudaMemcpyDeviceToDevice,
+                            queue.stream),
+          "copying");
+}
+
 // out += a' b, in FP8. The library wants both as twins, in a depth that 16 divides. So the operand that has
 // none gets one in the workspace, a lot at a time, and the last few rows of both get padded ones.
 void accumulate_through_twins(const Queue& queue, const Tensor& a, const Tensor& b, const Tensor& out) {
@@ -103,9 +111,10 @@ void accumulate_through_twins(const Queue& queue, const Tensor& a, const Tensor&
             auto* room = static_cast<std::byte*>(queue.workspace);
             const auto twin_of_lot = [&](const Tensor& matrix) {
                 Tensor lot = (matrix.twin() ? matrix : matrix.col_range(col, cols)).row_range(row, rows);
-                if (lot.twin() && rows % 16 == 0) return lot.twin();
+                const Tensor twin = lot.twin();
+                if (twin && rows % 16 == 0) return twin;
                 lot.twin_data = room, lot.twin_stride = round_up(rows, 16);
-                write_padded_twin(queue, lot);
+                twin ? pad_twin(queue, twin, room) : write_padded_twin(queue, lot);
                 lot.rows = lot.twin_stride;
                 room += lot.bytes();
                 return lot.twin();
