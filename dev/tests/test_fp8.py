@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from small_runs import (
     weights,
     write_config,
 )
+from text_tools import published
 
 FP8, BF16 = "--precision fp8", "--precision bf16"
 
@@ -93,6 +95,14 @@ def test_resumes_in_another_precision_or_on_other_ranks(tmp_path, first, then):
     assert (fp8_state(out, 10) is None) == (then == BF16)
 
 
+def test_a_peak_that_cannot_be_is_refused(tmp_path):
+    flags, out = cut_short(tmp_path, [*small_run(tmp_path), FP8, "-x 10 -n 5"])
+    path = checkpoint(out, 5) / "checkpoint.json"
+    rest = re.sub(r'("peaks": \[\s*)', r"\1-", path.read_text().split(",", 1)[1])
+    path.write_text(f'{{"crc32": "{zlib.crc32(rest.encode()):08x}",{rest}')
+    assert "damaged (an FP8 value is out of range)" in refusal(*flags)
+
+
 def test_validation_is_that_of_the_export_and_changes_no_bit(tmp_path, device):
     val = write_shard(tmp_path / "val.bin", tokens(7 * SEQ + 1, seed=1))
     flags = [*small_run(tmp_path, device), FP8, "-x 6 --val", val]
@@ -151,3 +161,19 @@ def test_fine_tuning_spares_the_sublayer_with_outliers(tmp_path, device):
     train_gpt(*resume)
     assert fp8_state(out, 10)["bf16_sublayers"] == [1]
     assert weights(out) == weights(tmp_path / "whole")
+
+
+def test_a_step_of_published_gpt2_follows_bf16(tmp_path):
+    (tmp_path / "text.txt").write_text(
+        "The ferry left late, because a cart of turnips had overturned on the ramp. Nobody aboard seemed to mind. An "
+        "old surveyor unrolled his maps across two benches and began to explain, to anyone who would listen, why the "
+        "river had moved half a mile east since his youth, and where he expected it to go next. By noon it was raining."
+    )
+    flags = ["--model", published("openai-community/gpt2", weights=True), "--train", tmp_path / "text.txt"]
+    found, expected = (
+        train_gpt(*flags, "--device cpu -t 32 -b 2 -x 1 -v 0", each, timeout=900) for each in (FP8, BF16)
+    )
+    assert re.search(r"stay in BF16: .*the head\n", found.stderr)
+    found, expected = json.loads(found.stdout), json.loads(expected.stdout)
+    assert found["loss"] == pytest.approx(expected["loss"], abs=0.05)
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.2)

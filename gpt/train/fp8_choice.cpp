@@ -12,7 +12,8 @@ namespace {
 Batch sample_of(const Job& job) {
     constexpr int64_t tokens = 256;
     const Dataset& data = *job.inputs.train;
-    const Batch rows = data.batch(data.shuffled_rows(job.recipe.seed, 0, ceil_div(tokens, job.recipe.seq)));
+    const int64_t count = std::min(ceil_div(tokens, job.recipe.seq), data.rows());
+    const Batch rows = data.batch(data.shuffled_rows(job.recipe.seed, 0, count));
     Batch sample{rows.rows, std::min(tokens, rows.length)};
     for (int64_t row = 0; row < rows.rows; ++row) {
         for (int32_t i = 0; i < sample.length; ++i) {
