@@ -218,7 +218,7 @@ private:
         Candidate best = relieved(leanest);
         if (!best.fits() || seconds(with_relief(richest, most_relief())) > seconds_to_beat) return best;
 
-        const auto vary_batch = [&](const Plan plan, int64_t most) {
+        const auto vary_batch = [&](const Plan& plan, int64_t most) {
             for (const int64_t batch : batches()) {
                 if (batch > most) continue;
                 const Candidate next = relieved(with_batch(plan, batch));
@@ -238,7 +238,7 @@ private:
         vary_batch(start, rows_);
         vary_tile(&Tiling::head_tile, head_tiles);
         vary_tile(&Tiling::mlp_tile, mlp_tiles);
-        vary_batch(best, 2 * best.batch);
+        vary_batch(Plan(best), 2 * best.batch);
         return best;
     }
 
@@ -278,8 +278,8 @@ TrainingPlan plan_training(const Options& options, const Job& job, const Hardwar
     if (const std::optional<Plan> earlier = restore_plan(resumed ? resumed->run.plan : "", hardware))
         if (const std::optional<TrainingPlan> plan = planner.repeated(*earlier)) return *plan;
     if (!options.plan.memory)
-        if (const TrainingPlan plan = planner.by_default(); planner.fits(plan)) return plan;
-    const Candidate plan = planner.fastest();
+        if (TrainingPlan plan = planner.by_default(); planner.fits(plan)) return plan;
+    Candidate plan = planner.fastest();
     if (plan.fits()) return plan;
 
     const bool device = !planner.fits_device(plan);
