@@ -40,6 +40,15 @@ inline Work work_of(const Sum& op) { return moving(op.x); }
 inline Work work_of(const AdamW& op) {
     return moving(op.gradients, op.master, op.master, op.mean, op.mean, op.variance, op.variance, op.weights);
 }
+inline Work work_of(const StackedMatmul& op) {
+    return {2.0 * double(op.a.values.size()) * double(op.out.cols)};
+}
+inline Work work_of(const Momentum& op) {
+    return {.bytes = double(op.directions.size() * 3 * size_of(Type::f32) + op.directions.bytes())};
+}
+inline Work work_of(const Descend& op) {
+    return {.bytes = double(op.directions.size() * 2 * size_of(Type::f32) + 2 * op.directions.bytes())};
+}
 
 // The rest take no time worth counting, or the same in every plan.
 template <class Other>

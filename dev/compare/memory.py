@@ -119,14 +119,14 @@ class Trials:
         return speed
 
     def by_hand(self, flags: str) -> list[str]:
-        """Each recompute mode at the largest power of two that fits, and with offload where that is larger."""
+        """Each recompute mode at the largest power of two that fits, and with offload where that is below eight."""
         plans = []
         for mode in ["none", "mlp", "block"]:
             best = 0
             for place in ["--no-offload", "--offload --sum-on device"]:
                 tried = ThreadPoolExecutor().map(self.plan, [f"{flags} -r {mode} {place} -b {b}" for b in BATCHES])
                 batch = max((int(plan["micro-batches"].split()[2]) for plan in tried if plan), default=0)
-                if batch > best and best < 16:
+                if batch > best and best < 8:
                     plans.append(f"-r {mode} {place} -b {batch}")
                     best = batch
         return plans

@@ -32,6 +32,10 @@ double op_seconds(const Matmul& op) {
            moving(op.out, activate ? activate->slopes : Tensor{}).bytes / epilogue_rate;
 }
 
+double op_seconds(const RotatedMatmul& op) {
+    return op_seconds(op.projection) + moving(op.rotary.out).bytes / epilogue_rate;
+}
+
 double op_seconds(const LogitsLoss& op) {
     return product_seconds(work_of(op), op.x) + moving(op.dlogits).bytes / epilogue_rate + 2 * launch_seconds;
 }
@@ -45,7 +49,7 @@ double op_seconds(const AttentionBackward& op) { return 1.2 * attention_seconds(
 
 template <class Other>
 double op_seconds(const Other& op) {
-    return work_of(op).bytes / memory_rate;
+    return work_of(op).flops / matmul_flops + work_of(op).bytes / memory_rate;
 }
 
 double time_of(const Event& event) { return event ? *static_cast<const double*>(event.get()) : 0; }
