@@ -128,9 +128,9 @@ void launch(const Queue& queue, const CopyRows& op) {
     op.from.type == Type::f32 ? copy_rows_from<float>(queue, op) : copy_rows_from<BF16>(queue, op);
 }
 
-void write_padded_twin(const Queue& queue, const Tensor& matrix) {
+void write_twin(const Queue& queue, const Tensor& matrix, int padding) {
     Tensor padded = matrix;
-    padded.rows = round_up(matrix.rows, 16);
+    padded.rows = round_up(matrix.rows, padding);
     Tile::launch(queue, transpose_kernel, padded, static_cast<const uint8_t*>(matrix.data), matrix.stride,
                  matrix.rows, matrix.cols);
 }

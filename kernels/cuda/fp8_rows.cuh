@@ -94,7 +94,10 @@ public:
           // The gap spreads the groups of rows over the banks.
           group_bytes_(least_height * width + 128 / std::max(1, height / least_height)) {}
 
-    int shared_bytes() const { return twin_ ? height / least_height * group_bytes_ : 0; }
+    HOST_DEVICE int shared_bytes() const {
+        return twin_ ? round_up(height / least_height * group_bytes_, 128) : 0;
+    }
+    __device__ void* end() const { return group(0) + shared_bytes(); }
 
     // The place is within the band.
     __device__ void keep(unsigned row, int col, uint2 bytes) const {
@@ -109,20 +112,25 @@ public:
         const int thread = threadIdx.y * blockDim.x + threadIdx.x, shift = __ffs(height / least_height) - 1;
         const int nth = thread & (height / least_height - 1), step = 4 * (blockDim.x * blockDim.y >> shift);
         const int64_t row = first_row + nth * least_height;
-        for (int col = 4 * (thread >> shift); col < cols; col += step) {
-            uint32_t upper[4], lower[4];
-            load_turned(upper, group(nth) + col);
-            load_turned(lower, group(nth) + 4 * width_ + col);
-            uint8_t* const to = twin_ + (first_col + col) * twin_stride_ + row;
-            if (row + least_height <= rows_) {
+        const int begin = 4 * (thread >> shift);
+        uint8_t* to = twin_ + (first_col + begin) * twin_stride_ + row;
+        if (row + least_height <= rows_) {
+#pragma unroll 2
+            for (int col = begin; col < cols; col += step, to += step * twin_stride_) {
+                uint32_t upper[4], lower[4];
+                load_turned(upper, group(nth) + col);
+                load_turned(lower, group(nth) + 4 * width_ + col);
 #pragma unroll
                 for (int i = 0; i < 4; ++i)
                     *reinterpret_cast<uint2*>(to + i * twin_stride_) = {upper[i], lower[i]};
-                continue;
             }
+        } else {
 #pragma unroll 1
-            for (int r = 0; r < 4 * (rows_ - row); ++r)
-                to[r % 4 * twin_stride_ + r / 4] = group(nth)[r / 4 * width_ + col + r % 4];
+            for (int col = begin; col < cols; col += step, to += step * twin_stride_) {
+#pragma unroll 1
+                for (int r = 0; r < 4 * (rows_ - row); ++r)
+                    to[r % 4 * twin_stride_ + r / 4] = group(nth)[r / 4 * width_ + col + r % 4];
+            }
         }
         __syncthreads();
     }
@@ -147,5 +155,5 @@ private:
     int width_, group_bytes_;
 };
 
-// Fills the twin of an FP8 matrix. Its rows are padded with zeros to a multiple of 16 bytes.
-void write_padded_twin(const Queue& queue, const Tensor& matrix);
+// Fills the twin of an FP8 matrix. Its rows are padded with zeros to a multiple of `padding` bytes.
+void write_twin(const Queue& queue, const Tensor& matrix, int padding = 1);

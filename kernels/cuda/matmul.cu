@@ -114,7 +114,7 @@ void accumulate_through_twins(const Queue& queue, const Tensor& a, const Tensor&
                 const Tensor twin = lot.twin();
                 if (twin && rows % 16 == 0) return twin;
                 lot.twin_data = room, lot.twin_stride = round_up(rows, 16);
-                twin ? pad_twin(queue, twin, room) : write_padded_twin(queue, lot);
+                twin ? pad_twin(queue, twin, room) : write_twin(queue, lot, 16);
                 lot.rows = lot.twin_stride;
                 room += lot.bytes();
                 return lot.twin();

@@ -1,258 +1,245 @@
 // LayerNorm and RMSNorm. A row stays in its threads' registers, so it is read once.
 //
-// The rows are taken from last to first. The matmul before has just left the last ones in the cache, and the
-// one after begins with the first.
+// At the clock that the matmuls leave, these are short of instructions as well as of bandwidth. So a thread
+// keeps its columns' gains, widened, for all of its rows.
 #include <algorithm>
 #include <array>
 
 #include "kernels/cuda/fp8_rows.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/row_walk.cuh"
 #include "kernels/cuda/sum.cuh"
 
 namespace {
 
 struct NormShape {
-    int64_t rows;
-    int width;
+    int rows, width;
     bool centred;  // LayerNorm subtracts the mean
-    float epsilon;
-    bool upwards = !getenv("NORM_DOWN") || !atoi(getenv("NORM_DOWN"));  // temporary
+    float epsilon, per_column;
 
     template <class NormOp>
     NormShape(const NormOp& op)
-        : rows(op.x.rows), width(op.x.cols), centred(op.kind == NormKind::layer), epsilon(op.epsilon) {
+        : rows(op.x.rows),
+          width(op.x.cols),
+          centred(op.kind == NormKind::layer),
+          epsilon(op.epsilon),
+          per_column(1.0f / width) {
         require(width <= RowLayout::widest, "the GPU takes models up to ", RowLayout::widest, " wide, not ",
                 width);
     }
 };
 
-// Where this thread's p-th pack lies in a row.
-__device__ int column(int p) { return (p * blockDim.x + threadIdx.x) * pack_size; }
-
-// Columns from `width` on read as zero.
+// Columns that do not exist read as zero.
 template <int packs>
-__device__ void load_row(Packed (&to)[packs], const BF16* row, int width) {
+__device__ void load_vector(Floats (&to)[packs], const BF16* vector, int width) {
 #pragma unroll
-    for (int p = 0; p < packs; ++p) to[p] = column(p) < width ? load(row + column(p)) : Packed{};
+    for (int p = 0; p < packs; ++p)
+        to[p] = vector && column<packs>(p) < width ? load(vector + column<packs>(p)) : Packed{};
 }
 
+// Widens a row, less its mean if `centres`. Returns this thread's part of the sum of its squares.
 template <int packs>
-__device__ float row_mean(const Packed (&x)[packs], const NormShape& shape) {
-    if (!shape.centred) return 0;
-    float sum = 0;
+__device__ float centre(Floats (&to)[packs], const Packed (&x)[packs], bool centres, const NormShape& shape,
+                        RowSums& sum_over_row) {
+    float sum = 0, squares = 0;
+#pragma unroll
+    for (int p = 0; p < packs; ++p) to[p] = x[p];
+    if (centres) {
+#pragma unroll
+        for (const Floats& y : to) sum += ((y[0] + y[1]) + (y[2] + y[3])) + ((y[4] + y[5]) + (y[6] + y[7]));
+        sum_over_row(sum);
+    }
 #pragma unroll
     for (int p = 0; p < packs; ++p) {
+        const float mean = column<packs>(p) < shape.width ? sum * shape.per_column : 0;
+        float own = 0;
 #pragma unroll
-        for (int i = 0; i < pack_size; ++i) sum += x[p][i];
-    }
-    sum_over_x(sum);
-    return sum * (1.0f / shape.width);
-}
-
-template <int packs>
-__device__ void prefetch_row(const BF16* row, int width) {
-#pragma unroll
-    for (int p = 0; p < packs; ++p) {
-        if (column(p) < width) prefetch(row + column(p));
-    }
-}
-
-// The blocks take bands of rows in turn. Calls `work(row, its place in the band, a row to prefetch)`. Either
-// row may lie past the end, because its threads still join the barriers.
-template <class Work>
-__device__ void for_each_row(const NormShape& shape, const Band& band, const Work& work) {
-    const int64_t step = (shape.upwards ? -1 : 1) * int64_t(gridDim.x) * band.height;
-    const int64_t last = (shape.rows - 1) & -int64_t(band.height), own = int64_t(blockIdx.x) * band.height;
-    for (int64_t first = shape.upwards ? last - own : own; first >= 0 && first < shape.rows; first += step) {
-        for (int place = threadIdx.y; place < band.height; place += blockDim.y) {
-            const int ahead = place + blockDim.y;
-            const int64_t later = ahead < band.height ? first + ahead : first + step + threadIdx.y;
-            work(first + place, place, later < 0 ? shape.rows : later);
+        for (float& y : to[p].values) {
+            if (centres) y -= mean;
+            own += y * y;
         }
-        band.write_twin(first, 0, shape.width);
+        squares += own;
     }
-}
-
-// Calls `put(column, pack)` with each pack of the result.
-template <int packs, class Put>
-__device__ void normalise(const NormShape& shape, const Packed (&x)[packs], int width, const BF16* gains,
-                          const BF16* biases, const Put& put) {
-    const float mean = row_mean(x, shape);
-    float squares = 0;
-#pragma unroll
-    for (int p = 0; p < packs; ++p) {
-        if (column(p) >= width) continue;
-#pragma unroll
-        for (int i = 0; i < pack_size; ++i) squares += (x[p][i] - mean) * (x[p][i] - mean);
-    }
-    sum_over_x(squares);
-    const float scale = rsqrtf(squares * (1.0f / shape.width) + shape.epsilon);
-
-#pragma unroll
-    for (int p = 0; p < packs; ++p) {
-        if (column(p) >= width) continue;
-        const Packed gain = load(gains + column(p)), bias = biases ? load(biases + column(p)) : Packed{};
-        Floats y;
-#pragma unroll
-        for (int i = 0; i < pack_size; ++i) y[i] = (x[p][i] - mean) * scale * gain[i] + bias[i];
-        put(column(p), y);
-    }
+    return squares;
 }
 
 template <int packs>
-__global__ void __launch_bounds__(block_threads)
-    norm_kernel(NormShape shape, Rows<BF16> input, const BF16* gains, const BF16* biases, Rows<BF16> out) {
-    const int64_t row =
-        int64_t(shape.upwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * blockDim.y + threadIdx.y;
-    const int width = row < shape.rows ? shape.width : 0;  // a row past the end still joins the barriers
-    if (gridDim.x == 1) {                                  // with more blocks, these are in the cache
-        prefetch_row<packs>(gains, width);
-        prefetch_row<packs>(biases, biases ? width : 0);
+using ForwardQueue = RowQueue<packs, 1, 2>;
+
+template <int packs, class Out>
+__global__ void __maxnreg__(packs < 4 ? 128 : 168)
+    norm_kernel(NormShape shape, Band band, const __grid_constant__ Matrices<1> input, const BF16* gains,
+                const BF16* biases, ScaledRows<Out> out) {
+    for (int p = 0; p < packs && column<packs>(p) < shape.width; ++p) {
+        prefetch(gains + column<packs>(p));
+        if (biases) prefetch(biases + column<packs>(p));
     }
     await_earlier_kernels();
-    Packed x[packs];
-    load_row(x, input[row], width);
-    normalise(shape, x, width, gains, biases, [&](int col, const Floats& y) { store(out[row] + col, y); });
-}
-
-constexpr int fp8_blocks = 4;  // on each multiprocessor
-template <int packs>
-__global__ void __launch_bounds__(block_threads, fp8_blocks)
-    norm_fp8_kernel(NormShape shape, Band band, Rows<BF16> input, const BF16* gains, const BF16* biases,
-                    ScaledRows<E4M3> out) {
-    await_earlier_kernels();
+    RowWalk walk(shape.rows, band.height);
+    ForwardQueue<packs> queue(input, shape.width, walk, band.end());
+    RowSums sum_over_row;
     Writer write(out);
-    for_each_row(shape, band, [&](int64_t row, int place, int64_t later) {
-        const int width = row < shape.rows ? shape.width : 0;
-        Packed x[packs];
-        load_row(x, input[row], width);
-        prefetch_row<packs>(input[later], later < shape.rows ? width : 0);
-        normalise(shape, x, width, gains, biases,
-                  [&](int col, const Floats& y) { band.keep(place, col, write(out[row] + col, y)); });
-    });
+    Floats gain[packs], bias[packs];
+    load_vector(gain, gains, shape.width);
+    load_vector(bias, biases, shape.width);
+
+    while (!walk.done()) {
+        Packed row[1][packs];
+        queue.take(row);
+        Floats x[packs];
+        float squares = centre(x, row[0], shape.centred, shape, sum_over_row);
+        sum_over_row(squares);
+        const float scale = rsqrtf(squares * shape.per_column + shape.epsilon);
+
+        Out* const to = out[walk.row()];
+#pragma unroll
+        for (int p = 0; p < packs; ++p) {
+            if (!walk.has_row() || column<packs>(p) >= shape.width) break;
+            Floats y;
+#pragma unroll
+            for (int i = 0; i < pack_size; ++i) y[i] = x[p][i] * scale * gain[p][i] + bias[p][i];
+            if constexpr (is_fp8(type_of<Out>)) {
+                band.keep(walk.place, column<packs>(p), write(to + column<packs>(p), y));
+            } else {
+                write(to + column<packs>(p), y);
+            }
+        }
+        const int first = walk.first;
+        if (walk.advance() && is_fp8(type_of<Out>)) band.write_twin(first, 0, shape.width);
+    }
     write.report();
 }
 
-// How many blocks of the backward kernel a multiprocessor has the registers for.
-constexpr int backward_blocks(int packs) { return packs == 1 ? 2 : 1; }
+template <int packs>
+using BackwardQueue = RowQueue<packs, 3, 1>;
 
-// Each block walks over many rows and keeps its columns' three sums in registers. That leaves room for few
-// warps, so they fetch their next rows into the cache while they work on these.
-template <int packs, bool fp8>
-__global__ void __launch_bounds__(block_threads, backward_blocks(packs))
-    norm_backward_kernel(NormShape shape, Band band, Rows<BF16> input, const BF16* gains, Rows<BF16> doutput,
-                         Rows<BF16> dresiduals, Rows<BF16> dinput, ScaledRows<E5M2> dinput_fp8,
-                         float* parts) {
+// A thread keeps its columns' sums in registers, and the block leaves them in `parts`. `plain` is for an
+// RMSNorm that has only the gain's.
+template <int packs, bool plain>
+__global__ void __maxnreg__(plain&& packs < 4 ? 168 : 255)
+    norm_backward_kernel(NormShape shape, Band band, const __grid_constant__ Matrices<3> inputs,
+                         const BF16* gains, Rows<BF16> dinput, ScaledRows<E5M2> dinput_fp8, float* parts) {
     await_earlier_kernels();
+    RowWalk walk(shape.rows, band.height);
+    BackwardQueue<packs> queue(inputs, shape.width, walk, band.end());
+    RowSums sum_over_row;
     Writer write_fp8(dinput_fp8);
     Packed gain[packs];
-    load_row(gain, gains, shape.width);
+#pragma unroll
+    for (int p = 0; p < packs; ++p)
+        gain[p] = column<packs>(p) < shape.width ? load(gains + column<packs>(p)) : Packed{};
     Floats dgain[packs] = {}, dbias[packs] = {}, dx_sums[packs] = {};
-    const float per_column = 1.0f / shape.width;
 
-    for_each_row(shape, band, [&](int64_t row, int place, int64_t later) {
-        const int width = row < shape.rows ? shape.width : 0;
-        Packed x[packs], dout[packs], dresidual[packs];
-        load_row(x, input[row], width);
-        load_row(dout, doutput[row], width);
-        load_row(dresidual, dresiduals[row], dresiduals ? width : 0);
-        if (later < shape.rows) {
-            prefetch_row<packs>(input[later], width);
-            prefetch_row<packs>(doutput[later], width);
-            prefetch_row<packs>(dresiduals[later], dresiduals ? width : 0);
-        }
+    while (!walk.done()) {
+        Packed rows[3][packs];
+        queue.take(rows);
+        const auto& [input, dout, dresidual] = rows;
 
-        // With g = dout * gain and n the normalised x: dx = scale * (g - mean(g) - n * mean(g * n)).
-        const float mean = row_mean(x, shape);
-        float squares = 0, sum_g = 0, sum_gx = 0;
+        // With g = dout * gain and x centred: dx = scale * (g - mean(g) - x * scale^2 * mean(g * x)).
+        Floats x[packs];
+        float squares = centre(x, input, !plain && shape.centred, shape, sum_over_row), sum_g = 0, sum_gx = 0;
 #pragma unroll
         for (int p = 0; p < packs; ++p) {
-            if (column(p) >= width) continue;
 #pragma unroll
             for (int i = 0; i < pack_size; ++i) {
-                const float centred = x[p][i] - mean, g = dout[p][i] * gain[p][i];
-                squares += centred * centred;
-                sum_g += g;
-                sum_gx += g * centred;
+                sum_g += dout[p][i] * gain[p][i];
+                sum_gx += dout[p][i] * gain[p][i] * x[p][i];
             }
         }
-        sum_over_x(squares, sum_g, sum_gx);
-        const float scale = rsqrtf(squares * per_column + shape.epsilon);
-        const float mean_g = shape.centred ? sum_g * per_column : 0, mean_gn = sum_gx * scale * per_column;
+        plain ? sum_over_row(squares, sum_gx) : sum_over_row(squares, sum_gx, sum_g);
+        const float scale = rsqrtf(squares * shape.per_column + shape.epsilon);
+        const float mean_g = !plain && shape.centred ? sum_g * shape.per_column : 0,
+                    along_x = sum_gx * shape.per_column * scale * scale;
 
+        BF16* const to = dinput[walk.row()];
+        E5M2* const to_fp8 = dinput_fp8[walk.row()];
 #pragma unroll
         for (int p = 0; p < packs; ++p) {
-            if (column(p) >= width) continue;
+            if (!walk.has_row() || column<packs>(p) >= shape.width) break;
             Floats dx;
 #pragma unroll
             for (int i = 0; i < pack_size; ++i) {
-                const float normalised = (x[p][i] - mean) * scale;
-                dx[i] = scale * (dout[p][i] * gain[p][i] - mean_g - normalised * mean_gn) + dresidual[p][i];
-                dgain[p][i] += dout[p][i] * normalised;
+                dx[i] = scale * (dout[p][i] * gain[p][i] - mean_g - x[p][i] * along_x) + dresidual[p][i];
+                dgain[p][i] += dout[p][i] * scale * x[p][i];
             }
-            dbias[p] += dout[p];
-            dx_sums[p] += dx;
-            store(dinput[row] + column(p), dx);
-            if (fp8) band.keep(place, column(p), write_fp8(dinput_fp8[row] + column(p), dx));
+            if (!plain) dbias[p] += dout[p], dx_sums[p] += dx;
+            store(to + column<packs>(p), dx);
+            if (dinput_fp8) band.keep(walk.place, column<packs>(p), write_fp8(to_fp8 + column<packs>(p), dx));
         }
-    });
-    if (fp8) write_fp8.report();
+        const int first = walk.first;
+        if (walk.advance()) band.write_twin(first, 0, shape.width);
+    }
+    write_fp8.report();
 
     const auto leave_part = [&](int total, const Floats(&sums)[packs]) {
         float* part = parts + (total * gridDim.x + blockIdx.x) * shape.width;
 #pragma unroll
         for (int p = 0; p < packs; ++p) {
             const Floats sum = sum_over_y(sums[p]);
-            if (threadIdx.y == 0 && column(p) < shape.width) store(part + column(p), sum);
+            if (threadIdx.y == 0 && column<packs>(p) < shape.width) store(part + column<packs>(p), sum);
         }
     };
     leave_part(0, dgain);
-    leave_part(1, dbias);
-    leave_part(2, dx_sums);
+    if (!plain) leave_part(1, dbias), leave_part(2, dx_sums);
 }
 
-// As tall as shared memory allows and still leaves `blocks` bands, but no taller than pays.
-Band band_for(const Tensor& out, int blocks) {
-    constexpr int tallest = 32, most_bytes = 64 << 10;
-    int height = tallest;
-    while (height > Band::least_height && (height * out.cols > most_bytes || out.rows < height * blocks))
-        height /= 2;
-    return {out, height, int(out.cols)};
+int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+// Starts as many blocks as the card holds at once, and returns their number. They are small, so that some
+// compute while others wait at a barrier or write their band of `out`'s twin.
+template <class Kernel, class... Arguments>
+int launch_walk(const Queue& queue, Kernel kernel, int queue_bytes, const NormShape& shape, Tensor out,
+                const Arguments&... arguments) {
+    const int threads = knob("N_THREADS", 128), tallest = knob("N_TALL", 32),
+              widest_band = knob("N_WIDE", 2048);
+    dim3 block = RowLayout(shape.width).block;
+    block.y = std::max(1u, threads / block.x);
+
+    const Tensor banded = out.twin() && out.cols <= widest_band ? out : Tensor{};
+    int height = banded ? tallest : block.y;
+    while (height > Band::least_height && shape.rows < height * queue.multiprocessors) height /= 2;
+    const Band band(banded, height, shape.width);
+
+    const int shared_bytes = band.shared_bytes() + block.x * block.y * queue_bytes;
+    const int blocks =
+        std::min(std::min(resident_blocks(queue, kernel, block, shared_bytes), 132 * knob("N_PER", 99)),
+                 ceil_div(shape.rows, height));
+    launch_overlapped(kernel, blocks, block, shared_bytes, queue, shape, band, arguments...);
+    if (out.twin() && !banded) write_twin(queue, out);
+    return blocks;
 }
 
-template <bool fp8>
-constexpr std::array backward_kernels{norm_backward_kernel<1, fp8>, norm_backward_kernel<2, fp8>,
-                                      norm_backward_kernel<3, fp8>, norm_backward_kernel<4, fp8>};
+// Calls `work` with the packs that a thread has of a row this wide, as a template argument.
+template <int packs = RowLayout::most_packs, class Work>
+void with_packs(int64_t width, const Work& work) {
+    if (RowLayout(width).packs == packs) return work.template operator()<packs>();
+    if constexpr (packs > 1) with_packs<packs - 1>(width, work);
+}
 
 }  // namespace
 
 void launch(const Queue& queue, const Norm& op) {
     if (op.x.rows == 0) return;
     require_packs(op.x, op.gain, op.bias, op.out);
-    const RowLayout layout(op.x.cols);
-    if (is_fp8(op.out.type)) {
-        const std::array kernels{norm_fp8_kernel<1>, norm_fp8_kernel<2>, norm_fp8_kernel<3>,
-                                 norm_fp8_kernel<4>};
-        const Band band = band_for(op.out, queue.multiprocessors * fp8_blocks);
-        return launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, band.height), layout.block,
-                                 band.shared_bytes(), queue, op, band, op.x, op.gain.as<BF16>(),
-                                 op.bias.as<BF16>(), op.out);
-    }
-    const std::array kernels{norm_kernel<1>, norm_kernel<2>, norm_kernel<3>, norm_kernel<4>};
-    launch_overlapped(kernels[layout.packs - 1], ceil_div(op.x.rows, layout.block.y), layout.block, 0, queue,
-                      op, op.x, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+    with_packs(op.x.cols, [&]<int packs>() {
+        const auto run = [&](auto kernel) {
+            launch_walk(queue, kernel, ForwardQueue<packs>::thread_bytes, op, op.out, Matrices<1>{op.x},
+                        op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+        };
+        is_fp8(op.out.type) ? run(norm_kernel<packs, E4M3>) : run(norm_kernel<packs, BF16>);
+    });
 }
 
 void launch(const Queue& queue, const NormBackward& op) {
     if (op.x.rows == 0) return;
     require_packs(op.x, op.gain, op.dout, op.dresidual, op.dx, op.dx_fp8);
-    const RowLayout layout(op.x.cols);
-    const auto kernel = (op.dx_fp8 ? backward_kernels<true> : backward_kernels<false>)[layout.packs - 1];
-    const int resident = queue.multiprocessors * backward_blocks(layout.packs);
-    const Band band = op.dx_fp8.twin() ? band_for(op.dx_fp8, 4 * resident) : Band({}, layout.block.y, 0);
-    const int blocks = std::min<int64_t>(resident, ceil_div(op.x.rows, band.height));
-    launch_overlapped(kernel, blocks, layout.block, band.shared_bytes(), queue, op, band, op.x,
-                      op.gain.as<BF16>(), op.dout, op.dresidual, op.dx, op.dx_fp8,
-                      static_cast<float*>(queue.workspace));
-    add_parts(queue, blocks, op.x.cols, {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
+    const bool plain = op.kind == NormKind::rms && !op.dbias && !op.dx_sums;
+    with_packs(op.x.cols, [&]<int packs>() {
+        const int blocks = launch_walk(
+            queue, plain ? norm_backward_kernel<packs, true> : norm_backward_kernel<packs, false>,
+            BackwardQueue<packs>::thread_bytes, op, op.dx_fp8, Matrices<3>{op.x, op.dout, op.dresidual},
+            op.gain.as<BF16>(), op.dx, op.dx_fp8, static_cast<float*>(queue.workspace));
+        add_parts(queue, blocks, op.x.cols,
+                  {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
+    });
 }

@@ -1,6 +1,7 @@
 // Rotary positions, with the optional RMSNorm of each head before them.
 //
 // A few lanes along x share a head. Each holds a pack from its first half and the partners from its second.
+// They take a few heads of one row at once, which keeps more loads in flight and shares the row's angles.
 #include <algorithm>
 #include <bit>
 
@@ -10,195 +11,224 @@
 
 namespace {
 
-struct Halves {
-    Floats first, second;
+template <class Pack>
+struct HalvesOf {
+    Pack first, second;
+
+    __device__ HalvesOf<Floats> widened() const { return {first, second}; }
 };
+using Halves = HalvesOf<Floats>;
+
+constexpr int most_lanes = 8;
 
 struct RotaryShape {
-    int64_t rows;
-    int heads, head_size;
+    int rows, heads, query_heads, head_size;
     const int32_t* positions;
     Rows<float> angles;
-    float epsilon;
+    const BF16 *query_gain, *key_gain;
+    float epsilon, per_element;
 
-    RotaryShape(const Rotary& op, int64_t rows, int heads)
-        : rows(rows),
-          heads(heads),
+    RotaryShape(const Rotary& op, const Tensor& like_x)
+        : rows(like_x.rows),
+          heads(like_x.cols / op.angles.cols),
+          query_heads(op.query_heads),
           head_size(op.angles.cols),
           positions(op.positions.as<int32_t>()),
           angles(op.angles),
-          epsilon(op.epsilon) {}
+          query_gain(op.query_gain.as<BF16>()),
+          key_gain(op.key_gain.as<BF16>()),
+          epsilon(op.epsilon),
+          per_element(1.0f / head_size) {
+        require(block().x <= most_lanes, "the GPU takes heads up to ", 2 * most_lanes * pack_size,
+                " wide, not ", head_size, "; use --device cpu");
+    }
 
+    bool ragged() const { return head_size / 2 % pack_size != 0; }
     dim3 block() const {
         const unsigned lanes = std::bit_ceil(unsigned(ceil_div(head_size / 2, pack_size)));
         return {lanes, block_threads / lanes};
     }
-    int64_t blocks() const { return ceil_div(rows * heads, block().y); }
+    int64_t blocks(int group_size) const { return ceil_div(rows * ceil_div(heads, group_size), block().y); }
 };
 
-// One thread's part of the index-th head, counting along the rows. Past the last head it is empty.
-struct HeadPart {
-    int64_t row;
-    int head, half, offset, count;
+// One thread's part of the index-th group of the heads in [begin, end), counting along the rows from the
+// last, which the cache still holds. Its part of a head that does not exist is empty. Unless `ragged`, half a
+// head is whole packs.
+template <int size, bool ragged>
+class HeadGroup {
+public:
+    __device__ HeadGroup(const RotaryShape& shape, unsigned index, int begin, int end)
+        : row_(shape.rows - 1 - index / ceil_div(end - begin, size)),
+          first_(begin + index % ceil_div(end - begin, size) * size),
+          end_(row_ < 0 ? 0 : end),
+          half_(shape.head_size / 2) {}
 
-    __device__ HeadPart(const RotaryShape& shape, uint64_t index)
-        : row(index / shape.heads),
-          head(index % shape.heads),
-          half(shape.head_size / 2),
-          offset(threadIdx.x * pack_size),
-          count(row < shape.rows ? half - offset : 0) {}
-
-    template <class Element>
-    __device__ Element* in(Rows<Element> matrix) const {
-        return matrix[row] + head * 2 * half;
-    }
+    __device__ int head(int i) const { return first_ + i; }
+    __device__ int count(int i) const { return head(i) < end_ ? half_ - offset() : 0; }
 
     template <class Element>
-    __device__ Halves read(const Element* from) const {
-        const auto first = load(from + offset, count), second = load(from + half + offset, count);
-        return {first, second};
+    __device__ Element* in(Rows<Element> matrix, int i) const {
+        return matrix[row_] + head(i) * 2 * half_;
     }
     template <class Element>
-    __device__ void write(Element* to, const Halves& x) const {
-        store(to + offset, x.first, count);
-        store(to + half + offset, x.second, count);
+    __device__ auto read(const Element* from, int i) const {
+        using Both = HalvesOf<decltype(load(from))>;
+        const Element *const first = from + offset(), *const second = first + half_;
+        if (ragged) return Both{load(first, count(i)), load(second, count(i))};
+        return count(i) > 0 ? Both{load(first), load(second)} : Both{};
     }
-    template <class Element>
-    __device__ void write(Element* to, const Halves& x, Writer<Element>& writer) const {
-        writer(to + offset, x.first, count);
-        writer(to + half + offset, x.second, count);
-    }
-    __device__ const float* angles(const RotaryShape& shape) const {
-        return shape.angles[count > 0 ? shape.positions[row] : 0];
-    }
-};
-
-// a * x * y, element by element.
-__device__ Halves product(float a, const Halves& x, const Halves& y) {
-    Halves out;
+    __device__ void read_all(HalvesOf<Packed> (&to)[size], Rows<BF16> matrix) const {
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) {
-        out.first[i] = a * x.first[i] * y.first[i];
-        out.second[i] = a * x.second[i] * y.second[i];
+        for (int i = 0; i < size; ++i) to[i] = read(in(matrix, i), i);
     }
-    return out;
+    template <class Element>
+    __device__ void write(Writer<Element>& writer, Element* to, const Halves& x, int i) const {
+        Element *const first = to + offset(), *const second = first + half_;
+        if (ragged) {
+            writer(first, x.first, count(i)), writer(second, x.second, count(i));
+        } else if (count(i) > 0) {
+            writer(first, x.first), writer(second, x.second);
+        }
+    }
+    __device__ int position(const RotaryShape& shape) const { return row_ < 0 ? 0 : shape.positions[row_]; }
+
+private:
+    __device__ static int offset() { return threadIdx.x * pack_size; }
+
+    int row_, first_, end_, half_;
+};
+
+__device__ Halves operator*(Halves x, const Halves& y) {
+#pragma unroll
+    for (int i = 0; i < pack_size; ++i) x.first[i] *= y.first[i], x.second[i] *= y.second[i];
+    return x;
+}
+
+__device__ Halves operator*(Halves x, float factor) {
+#pragma unroll
+    for (int i = 0; i < pack_size; ++i) x.first[i] *= factor, x.second[i] *= factor;
+    return x;
+}
+
+__device__ Halves operator+(Halves x, const Halves& y) {
+    x.first += y.first, x.second += y.second;
+    return x;
 }
 
 // The mean of x * y over the whole head.
 __device__ float head_mean(const RotaryShape& shape, const Halves& x, const Halves& y) {
-    float sum = 0;
+    float first = 0, second = 0;
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) sum += x.first[i] * y.first[i] + x.second[i] * y.second[i];
-    return warp_sum(sum, blockDim.x) / shape.head_size;
+    for (int i = 0; i < pack_size; ++i) first += x.first[i] * y.first[i], second += x.second[i] * y.second[i];
+    float sum = first + second;
+#pragma unroll
+    for (int distance = most_lanes / 2; distance > 0; distance /= 2) {  // warp_sum would branch at each step
+        const float other = __shfl_xor_sync(~0u, sum, distance);
+        sum += distance < blockDim.x ? other : 0;
+    }
+    return sum * shape.per_element;
 }
 
 // `direction` is 1, or -1 to turn back.
-__device__ Halves turned(const Halves& x, const Halves& angles, float direction) {
-    Halves out;
+__device__ Halves turned(Halves x, const Halves& angles, float direction) {
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) {
-        const float cosine = angles.first[i], sine = direction * angles.second[i];
-        out.first[i] = x.first[i] * cosine - x.second[i] * sine;
-        out.second[i] = x.second[i] * cosine + x.first[i] * sine;
-    }
-    return out;
+    for (int i = 0; i < pack_size; ++i)
+        turn(x.first[i], x.second[i], angles.first[i], direction * angles.second[i]);
+    return x;
 }
 
+// Turns the heads, or turns their gradients back.
+constexpr int turned_heads = 4;
+template <class Out, bool normed, bool ragged>
 __global__ void __launch_bounds__(block_threads)
-    rotary_kernel(RotaryShape shape, Rows<BF16> input, int query_heads, const BF16* query_gain,
-                  const BF16* key_gain, Rows<BF16> out) {
-    const HeadPart part(shape, uint64_t(blockIdx.x) * blockDim.y + threadIdx.y);
-    await_earlier_kernels();
-    const float* angles = part.angles(shape);
-    Halves x = part.read(part.in(input));
-    if (query_gain) {
-        const Halves gain = part.read(part.head < query_heads ? query_gain : key_gain);
-        x = product(rsqrtf(head_mean(shape, x, x) + shape.epsilon), x, gain);
-    }
-    part.write(part.in(out), turned(x, part.read(angles), 1));
-}
-
-template <class Out>
-__global__ void __launch_bounds__(block_threads)
-    turn_back_kernel(RotaryShape shape, Rows<BF16> gradients, ScaledRows<Out> out) {
-    const HeadPart part(shape, uint64_t(blockIdx.x) * blockDim.y + threadIdx.y);
+    turn_kernel(RotaryShape shape, Rows<BF16> input, float direction, ScaledRows<Out> out) {
+    const HeadGroup<turned_heads, ragged> group(shape, blockIdx.x * blockDim.y + threadIdx.y, 0, shape.heads);
     await_earlier_kernels();
     Writer writer(out);
-    const float* angles = part.angles(shape);
-    const Halves dout = part.read(part.in(gradients));
-    part.write(part.in(out), turned(dout, part.read(angles), -1), writer);
+    const int position = group.position(shape);
+    HalvesOf<Packed> heads[turned_heads];
+    group.read_all(heads, input);
+    const Halves angles = group.read(shape.angles[position], 0);
+#pragma unroll
+    for (int i = 0; i < turned_heads; ++i) {
+        Halves x = heads[i].widened();
+        if (normed) {
+            const auto gain =
+                group.read(group.head(i) < shape.query_heads ? shape.query_gain : shape.key_gain, 0);
+            x = x * rsqrtf(head_mean(shape, x, x) + shape.epsilon) * gain.widened();
+        }
+        group.write(writer, group.in(out, i), turned(x, angles, direction), i);
+    }
     writer.report();
 }
 
-// Turns back, then goes back through the norm, for heads that share one gain.
+// Turns back, then goes back through the norm. A block walks over many query heads and then over many key
+// heads, and leaves its part of each gain's gradient.
+constexpr int normed_heads = 2;
 constexpr int normed_blocks = 2;  // on each multiprocessor
-template <class Out>
+template <class Out, bool ragged>
 __global__ void __launch_bounds__(block_threads, normed_blocks)
-    normed_backward_kernel(RotaryShape shape, Rows<BF16> input, const BF16* gains, Rows<BF16> gradients,
-                           ScaledRows<Out> out, float* parts) {
+    normed_backward_kernel(RotaryShape shape, Rows<BF16> input, Rows<BF16> gradients, ScaledRows<Out> out,
+                           ScaledRows<float> parts) {
+    using Group = HeadGroup<normed_heads, ragged>;
     await_earlier_kernels();
     Writer writer(out);
-    const HeadPart any_head(shape, 0);
-    const Halves gain = any_head.read(gains);
-    Halves dgain{};
-    const int step = gridDim.x * blockDim.y;
-    for (int64_t first = blockIdx.x * blockDim.y; first < shape.rows * shape.heads; first += step) {
-        const HeadPart part(shape, first + threadIdx.y), next(shape, first + threadIdx.y + step);
-        if (next.count > 0) {
-            prefetch(next.in(input) + 2 * next.offset);
-            prefetch(next.in(gradients) + 2 * next.offset);
-        }
-        const float* angles = part.angles(shape);
-        const Halves x = part.read(part.in(input)), dout = part.read(part.in(gradients));
-        const Halves dnormed = turned(dout, part.read(angles), -1);
-
-        const float scale = rsqrtf(head_mean(shape, x, x) + shape.epsilon);
-        Halves dx = product(scale, dnormed, gain);
-        const float along_x = head_mean(shape, dx, x) * scale * scale;
-        if (part.count <= 0) continue;
+#pragma unroll 1
+    for (int keys = 0; keys < 2; ++keys) {
+        const int begin = keys ? shape.query_heads : 0, end = keys ? shape.heads : shape.query_heads;
+        const Group any_group(shape, 0, begin, end);
+        const auto gain = any_group.read(keys ? shape.key_gain : shape.query_gain, 0);
+        Halves dgain{};
+        const unsigned step = gridDim.x * blockDim.y,
+                       groups = shape.rows * ceil_div(end - begin, normed_heads);
+        for (unsigned first = blockIdx.x * blockDim.y; first < groups; first += step) {
+            const Group group(shape, first + threadIdx.y, begin, end);
+            const int position = group.position(shape);
+            HalvesOf<Packed> inputs[normed_heads], douts[normed_heads];
+            group.read_all(inputs, input);
+            group.read_all(douts, gradients);
+            const Halves angles = group.read(shape.angles[position], 0);
 #pragma unroll
-        for (int i = 0; i < pack_size; ++i) {
-            dx.first[i] -= along_x * x.first[i];
-            dx.second[i] -= along_x * x.second[i];
+            for (int h = 0; h < normed_heads; ++h) {
+                const Halves x = inputs[h].widened(), dnormed = turned(douts[h].widened(), angles, -1);
+                const Halves g = dnormed * gain.widened();
+                const float scale = rsqrtf(head_mean(shape, x, x) + shape.epsilon);
+                const float along_x = head_mean(shape, g, x) * scale * scale;
+                if (group.count(h) <= 0) continue;
+                const Halves normalised = x * scale;
+                dgain = dgain + dnormed * normalised;
+                group.write(writer, group.in(out, h), g * scale + normalised * -along_x, h);
+            }
         }
-        part.write(part.in(out), dx, writer);
-        const Halves term = product(scale, dnormed, x);
-        dgain.first += term.first;
-        dgain.second += term.second;
+        dgain = {sum_over_y(dgain.first), sum_over_y(dgain.second)};
+        Writer part_writer(parts);
+        if (threadIdx.y == 0) any_group.write(part_writer, parts[keys * gridDim.x + blockIdx.x], dgain, 0);
     }
     writer.report();
-    dgain = {sum_over_y(dgain.first), sum_over_y(dgain.second)};
-    if (threadIdx.y == 0) any_head.write(parts + blockIdx.x * shape.head_size, dgain);
+}
+
+template <class Out, bool normed>
+void turn_heads(const Queue& queue, const RotaryShape& shape, Tensor x, float direction, Tensor out) {
+    launch_overlapped(shape.ragged() ? turn_kernel<Out, normed, true> : turn_kernel<Out, normed, false>,
+                      shape.blocks(turned_heads), shape.block(), 0, queue, shape, x, direction, out);
 }
 
 template <class Out>
 void backward(const Queue& queue, const RotaryBackward& op, const Tensor& out) {
-    const Rotary& forward = op.forward;
-    const int64_t head_size = forward.angles.cols, query_cols = forward.query_heads * head_size;
-    if (!forward.query_gain) {
-        const RotaryShape shape(forward, op.dx.rows, op.dx.cols / head_size);
-        return launch_overlapped(turn_back_kernel<Out>, shape.blocks(), shape.block(), 0, queue, shape, op.dx,
-                                 out);
-    }
-    const auto through_norm = [&](int64_t first, int64_t cols, const Tensor& gain, const Tensor& dgain) {
-        const RotaryShape shape(forward, op.dx.rows, cols / head_size);
-        const int blocks = std::min<int64_t>(shape.blocks(), normed_blocks * queue.multiprocessors);
-        launch_overlapped(normed_backward_kernel<Out>, blocks, shape.block(), 0, queue, shape,
-                          forward.x.col_range(first, cols), gain.as<BF16>(), op.dx.col_range(first, cols),
-                          out.col_range(first, cols), static_cast<float*>(queue.workspace));
-        add_parts(queue, blocks, head_size, {dgain.as<float>()});
-    };
-    through_norm(0, query_cols, forward.query_gain, op.dquery_gain);
-    through_norm(query_cols, op.dx.cols - query_cols, forward.key_gain, op.dkey_gain);
+    const RotaryShape shape(op.forward, op.dx);
+    if (!shape.query_gain) return turn_heads<Out, false>(queue, shape, op.dx, -1, out);
+    const int blocks = std::min<int64_t>(shape.blocks(normed_heads), normed_blocks * queue.multiprocessors);
+    const Tensor parts{queue.workspace, Type::f32, 2 * blocks, shape.head_size};
+    launch_overlapped(shape.ragged() ? normed_backward_kernel<Out, true> : normed_backward_kernel<Out, false>,
+                      blocks, shape.block(), 0, queue, shape, op.forward.x, op.dx, out, parts);
+    add_parts(queue, blocks, shape.head_size, {op.dquery_gain.as<float>(), op.dkey_gain.as<float>()});
 }
 
 }  // namespace
 
 void launch(const Queue& queue, const Rotary& op) {
     if (op.out.rows == 0) return;
-    const RotaryShape shape(op, op.out.rows, op.out.cols / op.angles.cols);
-    launch_overlapped(rotary_kernel, shape.blocks(), shape.block(), 0, queue, shape, op.x, op.query_heads,
-                      op.query_gain.as<BF16>(), op.key_gain.as<BF16>(), op.out);
+    (op.query_gain ? turn_heads<BF16, true> : turn_heads<BF16, false>)(queue, {op, op.out}, op.x, 1, op.out);
 }
 
 void launch(const Queue& queue, const RotaryBackward& op) {
