@@ -79,12 +79,6 @@ __global__ void sum_kernel(const float* x, int64_t size, bool squares, float* pa
     if (threadIdx.x == 0) parts[blockIdx.x] = sum;
 }
 
-__global__ void zero_kernel(BF16* out, int64_t size) {
-    await_earlier_kernels();
-    const int64_t at = (int64_t(blockIdx.x) * block_threads + threadIdx.x) * pack_size;
-    store(out + at, Floats{}, size - at);
-}
-
 }  // namespace
 
 void add_parts(const Queue& queue, int parts, int width, const Totals& totals) {
@@ -119,8 +113,5 @@ void launch(const Queue& queue, const Sum& op) {
 }
 
 void launch(const Queue& queue, const Zero& op) {
-    if (getenv("Z_KERNEL") && atoi(getenv("Z_KERNEL")))
-        return launch_overlapped(zero_kernel, blocks_for_packs(1, op.out.bytes() / 2), block_threads, 0,
-                                 queue, static_cast<BF16*>(op.out.data), op.out.bytes() / 2);
     check(cudaMemsetAsync(op.out.data, 0, op.out.bytes(), queue.stream), "clearing memory");
 }
