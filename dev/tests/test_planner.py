@@ -89,7 +89,7 @@ def test_more_memory_buys_speed(any_gpu):
 @pytest.mark.parametrize("model, weights", [("gpt2-1.5b", 48 * 1600 * 6400), ("qwen3-1.7b", 28 * 2048 * 6144)])
 def test_the_estimate_counts_the_projections_that_a_block_repeats(any_gpu, model, weights):
     mlp, block = (1 / dry_run(f"--model {model} -b 16 -r {mode}")["estimate"] for mode in ["mlp", "block"])
-    assert block - mlp > 2 * weights / 989e12
+    assert block - mlp > 2 * weights / 700e12  # what an H200 sustains
 
 
 @pytest.mark.parametrize(
