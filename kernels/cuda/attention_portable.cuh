@@ -7,12 +7,6 @@
 
 namespace attention {
 
-// Sixteen bytes, or as many zeros.
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool present = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-                 : "memory");
-}
-
 __device__ __forceinline__ void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();

@@ -62,6 +62,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// Starts to copy sixteen bytes, or as many zeros, into shared memory.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
 // A kernel's dynamic shared memory as one struct, which begins with its panels.
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {

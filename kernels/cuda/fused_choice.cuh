@@ -9,7 +9,9 @@ namespace fused {
 
 inline bool suits_fused_matmul(const Matmul& op) {
     constexpr int fewest_rows = 64;  // below this the tiles are mostly empty
-    const auto mappable = [](Tensor matrix) { return is_mappable(matrix) && is_mappable(matrix.twin()); };
+    const auto mappable = [](Tensor matrix) {
+        return has_aligned_rows(matrix) && has_aligned_rows(matrix.twin());
+    };
     return op.out.rows >= fewest_rows && op.b.cols() % pack_size == 0 && in_packs(op.out) &&
            mappable(op.a.values) && mappable(op.b.values);
 }

@@ -93,10 +93,8 @@ private:
             const int width = from_.each[matrix] && ahead_.has_row() ? width_ : 0;
 #pragma unroll
             for (int p = 0; p < packs; ++p) {
-                asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                                 shared_address(slot + (matrix * packs + p) * warp_lanes)),
-                             "l"(first + p * warp_lanes * pack_size), "r"(column<packs>(p) < width ? 16 : 0)
-                             : "memory");
+                copy_async(shared_address(slot + (matrix * packs + p) * warp_lanes),
+                           first + p * warp_lanes * pack_size, column<packs>(p) < width);
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");

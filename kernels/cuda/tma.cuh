@@ -17,12 +17,6 @@ CUtensorMap map_boxes(Tensor matrix, int box_rows, int64_t pieces_across = 1, in
 CUtensorMap map_dealt_rows(Tensor matrix, int run);
 constexpr int dealt_rows = 32;  // in a box
 
-// Whether a matrix's rows are aligned as the accelerator needs. An absent one is.
-inline bool is_mappable(Tensor matrix) {
-    return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
-           matrix.stride * size_of(matrix.type) % 16 == 0;
-}
-
 struct Box {
     int row, col;              // within the piece
     int across = 0, down = 0;  // which piece

@@ -20,10 +20,14 @@ struct Rows {
     __device__ Element* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// Whether every row is whole, aligned packs. An absent tensor's are.
-inline bool in_packs(const Tensor& tensor) {
-    return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.cols % pack_size == 0 &&
+// Whether every row starts on a 16-byte boundary, as packs and the TMA need. An absent tensor's do.
+inline bool has_aligned_rows(const Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
            (tensor.rows <= 1 || tensor.stride * size_of(tensor.type) % 16 == 0);
+}
+
+inline bool in_packs(const Tensor& tensor) {
+    return has_aligned_rows(tensor) && tensor.cols % pack_size == 0;
 }
 
 template <class... Tensors>
