@@ -183,27 +183,24 @@ __global__ void __maxnreg__(plain&& packs < 4 ? 168 : 255)
     if (!plain) leave_part(1, dbias), leave_part(2, dx_sums);
 }
 
-int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-
 // Starts as many blocks as the card holds at once, and returns their number. They are small, so that some
 // compute while others wait at a barrier or write their band of `out`'s twin.
 template <class Kernel, class... Arguments>
 int launch_walk(const Queue& queue, Kernel kernel, int queue_bytes, const NormShape& shape, Tensor out,
                 const Arguments&... arguments) {
-    const int threads = knob("N_THREADS", 128), tallest = knob("N_TALL", 32),
-              widest_band = knob("N_WIDE", 2048);
+    constexpr int threads = 128, tallest_band = 32;
+    constexpr int widest_band = 2048;  // a wider one outgrows Ada's shared memory
     dim3 block = RowLayout(shape.width).block;
     block.y = std::max(1u, threads / block.x);
 
     const Tensor banded = out.twin() && out.cols <= widest_band ? out : Tensor{};
-    int height = banded ? tallest : block.y;
+    int height = banded ? tallest_band : block.y;
     while (height > Band::least_height && shape.rows < height * queue.multiprocessors) height /= 2;
     const Band band(banded, height, shape.width);
 
     const int shared_bytes = band.shared_bytes() + block.x * block.y * queue_bytes;
     const int blocks =
-        std::min(std::min(resident_blocks(queue, kernel, block, shared_bytes), 132 * knob("N_PER", 99)),
-                 ceil_div(shape.rows, height));
+        std::min(resident_blocks(queue, kernel, block, shared_bytes), ceil_div(shape.rows, height));
     launch_overlapped(kernel, blocks, block, shared_bytes, queue, shape, band, arguments...);
     if (out.twin() && !banded) write_twin(queue, out);
     return blocks;

@@ -138,7 +138,7 @@ __device__ Halves turned(Halves x, const Halves& angles, float direction) {
 }
 
 // Turns the heads, or turns their gradients back.
-constexpr int turned_heads = 4;
+constexpr int turned_heads = 2;
 template <class Out, bool normed, bool ragged>
 __global__ void __launch_bounds__(block_threads)
     turn_kernel(RotaryShape shape, Rows<BF16> input, float direction, ScaledRows<Out> out) {
