@@ -9,7 +9,7 @@ using Sublayers = std::vector<int64_t>;
 class Fp8Pass : public PlatformTest {
 protected:
     std::vector<float> gradients(const Config& config, const std::vector<Batch>& batches, Tiling tiling = {},
-                                 const Sublayers& spared = {}, FlatValues values = {}) {
+                                 const Sublayers& spared = {}, const FlatValues& values = {}) {
         Rig rig(*backend, type, config, values ? values : seeded_values(config), tiling);
         rig.use_fp8();
         rig.scales = rig.scales.without(spared);
@@ -31,7 +31,7 @@ protected:
 };
 
 // The same weights, with each element of one parameter changed.
-FlatValues edited(const Config& config, FlatValues values, const std::string& name,
+FlatValues edited(const Config& config, const FlatValues& values, const std::string& name,
                   const std::function<float(int64_t col, float value)>& edit) {
     const ParameterTable table(config);
     const Parameter parameter = *std::ranges::find(table.parameters, name, &Parameter::name);
