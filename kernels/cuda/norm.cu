@@ -70,7 +70,8 @@ template <int packs, class Out>
 __global__ void __maxnreg__(packs < 4 ? 128 : 168)
     norm_kernel(NormShape shape, Band band, const __grid_constant__ Matrices<1> input, const BF16* gains,
                 const BF16* biases, ScaledRows<Out> out) {
-    for (int p = 0; p < packs && column<packs>(p) < shape.width; ++p) {
+    // Only a lone block gains by this. Many would queue for the same lines of the cache.
+    for (int p = 0; gridDim.x == 1 && p < packs && column<packs>(p) < shape.width; ++p) {
         prefetch(gains + column<packs>(p));
         if (biases) prefetch(biases + column<packs>(p));
     }
