@@ -133,9 +133,13 @@ public:
         const Tensor loss_sum = arena_.take(Type::f32, 1, 1);
         Model model(profiler_, arena_, config, weights, length, {modes.at(recompute)});
         const Scales scales = scales_for(config);
-        const auto train = [&] { model.train(batch, 1 / float(rows * length), loss_sum, *this, scales); };
-        calibrate(scales, train);
-        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", train);
+        const auto train = [&](RoundedWeights* rounded) {
+            model.train(batch, 1 / float(rows * length), loss_sum, *this, scales, rounded);
+        };
+        calibrate(scales, [&] { train(nullptr); });
+        RoundedWeights rounded = model.take_rounded_weights(scales);
+        train(&rounded);  // only a step's first pass rounds them
+        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", [&] { train(&rounded); });
     }
 
 private:
@@ -176,7 +180,7 @@ private:
             return seconds[(repeats - 1) / 2];
         };
         if (getenv("BENCH_SMALL")) return;  // TEMPORARY
-        const int repeats = std::max(3, int(0.25 / median_of(2)));
+        const int repeats = std::max(3, int((getenv("BENCH_MS") ? atoi(getenv("BENCH_MS")) / 1e3 : 0.25) / median_of(2)));
         profiler_.take_floor();
         const double seconds = median_of(repeats), floor = profiler_.take_floor() / repeats;
         std::printf("%-50s %8.3f ms, floor %7.3f  %s\n", name.c_str(), 1e3 * seconds, 1e3 * floor,

@@ -46,7 +46,6 @@ void add_fp8_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix,
     CASE(prefix + "store_in_place" + shape, store(t, forward, residual | in_place));
     CASE(prefix + "store_backward_fp32" + shape, store(t, backward, fp32_out));
     CASE(prefix + "accumulate_twin_b" + shape, accumulate(t, {n, k, tokens, "tn", fp8, fp8 | twin}, 0));
-    CASE(prefix + "accumulate_input_gradient" + shape, accumulate(t, backward, 0));
     CASE(prefix + "gelu_plain" + shape, activate(t, forward, Activation::gelu, 0));
     CASE(prefix + "swiglu_plain" + shape, activate(t, both_halves, Activation::swiglu, bias));
     CASE(prefix + "times_slopes_apart" + shape, times_slopes(t, backward, 0));
@@ -81,7 +80,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("matmul_fp8_large_deep_twin_a", accumulate(t, {64, 144, 65536, "tn", fp8 | twin, fp8}, 0));
     CASE("matmul_fp8_large_deep_twin_b", accumulate(t, {144, 64, 65536, "tn", fp8, fp8 | twin}, bias));
     CASE("matmul_fp8_large_deep_backward", store(t, {130, 64, 65536, "nn", fp8, fp8 | twin}, 0));
-    CASE("matmul_fp8_large_deep_input_gradient", accumulate(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, 0));
+    CASE("matmul_fp8_large_deep_input_gradient", store(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, fp32_out));
     CASE("matmul_fp8_large_many_lots", accumulate(t, {16, 4112, 16500, "tn", fp8 | twin, fp8}, 0));
     CASE("matmul_fp8_large_many_tiles", accumulate(t, {12416, 768, 300, "tn", fp8, fp8 | twin}, 0));
     add_fp8_range_cases(cases, "matmul_fp8_gelu", [](Trial& t) {

@@ -101,9 +101,6 @@ void head_loss(Device device, const Head& head) {
     const int64_t width = head.x.cols;
     const Tensor weight = device.operand(head.weight, Role::in_weight, Twinned(bool(head.dx)));
     const Tensor wide = device.arena.take(device.fp8() ? Type::e5m2 : head.x.type, largest.rows, weight.rows);
-    const Tensor gathered = device.take(largest, width, Role::input);
-    const Tensor scaled = either(device.take_fp8(largest, width, Role::scaled_input, Twinned::yes), gathered);
-    const Tensor narrow_sums = head.dx ? device.arena.take(Type::f32, largest.rows, width) : Tensor{};
     const Tensor row_scales =
         head.dx || device.fp8() ? device.arena.take(Type::f32, 1, largest.rows) : Tensor{};
 
@@ -112,22 +109,23 @@ void head_loss(Device device, const Head& head) {
         const Tensor rows = head.counted_rows.col_range(first, count),
                      scales = row_scales.col_range(0, count);
         const Tensor dlogits = wide.row_range(0, count);
-        const Tensor x = rows ? gathered.row_range(0, count) : head.x.row_range(first, count);
-        if (rows) device.run(CopyRows{.from = head.x, .to = x, .from_rows = rows});
-        device.run(LogitsLoss{x, weight, head.targets.col_range(first, count), head.vocab, head.scale,
-                              head.losses.col_range(first, count), dlogits, scales});
-        if (!head.dx) return;
+        {
+            const Arena::Scope operand_scope(device.arena);
+            const Tensor gathered = device.take(largest, width, Role::input).row_range(0, count);
+            const Tensor x = rows ? gathered : head.x.row_range(first, count);
+            if (rows) device.run(CopyRows{.from = head.x, .to = x, .from_rows = rows});
+            device.run(LogitsLoss{x, weight, head.targets.col_range(first, count), head.vocab, head.scale,
+                                  head.losses.col_range(first, count), dlogits, scales});
+            if (!head.dx) return;
 
-        const Tensor scaled_x = scaled.row_range(0, count), unscaled_dx = narrow_sums.row_range(0, count);
-        const Tensor dx = rows ? head.dx : head.dx.row_range(first, count);
-        device.run(CopyRows{.from = x, .to = scaled_x, .scales = scales});
-        device.run(Matmul{transposed(dlogits), scaled_x, head.dweight, Accumulate{}});
-        if (device.fp8()) {
-            device.run(Zero{unscaled_dx});
-            device.run(Matmul{dlogits, weight, unscaled_dx, Accumulate{}});
-        } else {
-            device.run(Matmul{dlogits, weight, unscaled_dx, Store{}});
+            const Tensor scaled_x = device.take(largest, width, Role::scaled_input, Twinned::yes).row_range(0, count);
+            device.run(CopyRows{.from = x, .to = scaled_x, .scales = scales});
+            device.run(Matmul{transposed(dlogits), scaled_x, head.dweight, Accumulate{}});
         }
+        const Arena::Scope sums_scope(device.arena);
+        const Tensor unscaled_dx = device.arena.take(Type::f32, largest.rows, width).row_range(0, count);
+        const Tensor dx = rows ? head.dx : head.dx.row_range(first, count);
+        device.run(Matmul{dlogits, weight, unscaled_dx, Store{}});
         device.run(CopyRows{.from = unscaled_dx, .to = dx, .to_rows = rows, .scales = scales});
     });
 }

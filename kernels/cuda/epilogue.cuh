@@ -34,8 +34,12 @@ struct Epilogue {
     // What a thread carries from tile to tile.
     struct Carried {
         __device__ Carried(const Epilogue&) {}
+        __device__ float factor() const { return 1; }  // promoted sums take it at no cost
         __device__ void end() const {}
     };
+
+    // Where sums are promoted nothing hides `finish`, so this is called some steps before.
+    __device__ void anticipate(Tile) const {}
 };
 
 template <class Epilogue>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/vectors.cuh"
 
 namespace fused {
 
@@ -10,8 +11,8 @@ enum class RowOrder { plain, interleaved, interleaved_and_flipped };
 
 // A weight's gradient has few tiles and great depth, so the depth is split to fill the card. The splits add
 // to memory in order, which keeps the bits the same. With a bias, b gains columns of ones, whose product is
-// its gradient.
-template <bool WithBias, RowOrder Order = RowOrder::plain>
+// its gradient. With `Replaces` the first split stores, so that out need not start at zero.
+template <bool WithBias, RowOrder Order = RowOrder::plain, bool Replaces = false>
 struct Accumulate : Epilogue {
     static constexpr int cols = WithBias ? 200 : 192, turns_per_tile = tile_rows / warp_rows;
     Tensor out;
@@ -21,6 +22,18 @@ struct Accumulate : Epilogue {
     const Scaling* b_scaling;  // which the ones lack
 
     __device__ void start(auto& sums, Tile, auto&) const { clear(sums); }
+
+    // Else every block would wait at once for its additions to fetch what they add to.
+    __device__ void anticipate(Tile tile) const {
+        constexpr bool flipped = Order == RowOrder::interleaved_and_flipped;
+        constexpr int piece = 16, pieces_across = flipped ? 1 : Epilogue::cols / piece;
+#pragma unroll 1
+        for (int i = lane_index(); !Replaces && i < warp_rows * Epilogue::cols / piece; i += warp_lanes) {
+            const int row = (flipped ? tile.col : tile.row) + i / pieces_across,
+                      col = (flipped ? tile.row : tile.col) + i % pieces_across * piece;
+            if (row < out.rows && col < out.cols) prefetch(static_cast<float*>(out.data) + row * out.stride + col);
+        }
+    }
 
     __device__ void finish(auto& sums, Tile tile, auto&) const {
         volatile unsigned* const turn =
@@ -51,7 +64,12 @@ struct Accumulate : Epilogue {
         float* const to = static_cast<float*>(out.data) + row * out.stride + col;
 #pragma unroll
         for (int i = 2 * half; i < Epilogue::cols / 2; i += 4) {
-            if (fragment_col(i) < int(out.cols) - col) add_pair(to + fragment_col(i), sums[i], sums[i + 1]);
+            if (fragment_col(i) >= int(out.cols) - col) break;
+            if (Replaces && tile.split == 0) {
+                *reinterpret_cast<float2*>(to + fragment_col(i)) = {sums[i], sums[i + 1]};
+            } else {
+                add_pair(to + fragment_col(i), sums[i], sums[i + 1]);
+            }
         }
         if constexpr (WithBias) {
             if (col == 0)
@@ -65,8 +83,8 @@ struct Accumulate : Epilogue {
         float* const to = static_cast<float*>(out.data) + row * out.stride + col;
 #pragma unroll
         for (int i = 0; i < cols / 2; ++i) {
-            if (row_half(i) == 0 && fragment_col(i) < int(out.rows) - row)
-                add_pair(to + fragment_col(i) * out.stride, sums[i], sums[i + 2]);
+            if (fragment_col(i) >= int(out.rows) - row) break;
+            if (row_half(i) == 0) add_pair(to + fragment_col(i) * out.stride, sums[i], sums[i + 2]);
         }
     }
 

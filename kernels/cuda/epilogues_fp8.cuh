@@ -7,15 +7,43 @@
 
 namespace fused {
 
-template <Activation Kind, bool WithSlopes, int Run = 16>
+// Rounds pairs of FP16, as `Rounder` does floats. It claims a largest value that keeps the scale within FP16.
+class PairRounder {
+public:
+    __device__ explicit PairRounder(Scaling* scaling) : scaling_(scaling), scale_(__float2half2_rn(scale_of(scaling))) {}
+
+    __device__ uint32_t operator()(__half2 low, __half2 high) {
+        largest_ = __hmax2(largest_, __hmax2(__habs2(low), __habs2(high)));
+        return pack_fp8<Type::e4m3>(low * scale_, high * scale_);
+    }
+    __device__ void report() const { raise_largest(scaling_, __hmax(largest_.x, largest_.y)); }
+
+private:
+    Scaling* scaling_;
+    __half2 scale_, largest_ = __float2half2_rn(0x1p-8f);
+};
+
+struct ActivatedPair { __half2 value, slope; };
+
+__device__ __forceinline__ ActivatedPair gelu(__half2 x) {
+    constexpr float linear = 0.7978845608f, cubic = 0.044715f * linear;
+    const auto h = [](float c) { return __float2half2_rn(c); };
+    const __half2 square = x * x, z = x * __hfma2(square, h(cubic), h(linear));
+    uint32_t tanh;
+    asm("tanh.approx.f16x2 %0, %1;" : "=r"(tanh) : "r"(reinterpret_cast<const uint32_t&>(z)));
+    const __half2 gate = __hfma2(reinterpret_cast<const __half2&>(tanh), h(0.5f), h(0.5f)), value = x * gate;
+    return {value, __hfma2(__hfma2(-value, gate, value), __hfma2(__hmin2(square, h(100)), h(6 * cubic), h(2 * linear)), gate)};
+}
+
+template <Activation Kind, bool WithSlopes, bool Halved = false>
 struct ActivateFp8 : Epilogue {
     static constexpr bool gated = is_gated(Kind);
-    static constexpr int run = Run, cols = gated && Run == 16 ? 128 : 192;
+    static constexpr int run = gated ? 8 : 16;
     ByteRows out, slopes;
     Bias bias;
 
     struct Carried {
-        Rounder<Type::e4m3> round_values, round_slopes;
+        std::conditional_t<Halved, PairRounder, Rounder<Type::e4m3>> round_values, round_slopes;
 
         __device__ Carried(const ActivateFp8& to)
             : round_values(to.out.scaling), round_slopes(to.slopes.scaling) {}
@@ -37,6 +65,17 @@ struct ActivateFp8 : Epilogue {
                 Bytes<run> values, own_slopes, gated_slopes;
 #pragma unroll
                 for (int word = 0; word < run / 4; ++word) {
+                    if constexpr (Halved) {
+                        ActivatedPair y[2];
+#pragma unroll
+                        for (int i = 0; i < 2; ++i) {
+                            float* const x = sums[band] + run_element<run>(nth, half, 4 * word + 2 * i);
+                            pin(x[0]), pin(x[1]);
+                            y[i] = gelu(saturated_halves(x[0] * tile.unscale, x[1] * tile.unscale));
+                        }
+                        values.words[word] = carried.round_values(y[0].value, y[1].value);
+                        if (WithSlopes) own_slopes.words[word] = carried.round_slopes(y[0].slope, y[1].slope);
+                    } else {
                     Activated y[4];
 #pragma unroll
                     for (int i = 0; i < 4; ++i) {
@@ -51,6 +90,7 @@ struct ActivateFp8 : Epilogue {
                     if (WithSlopes && gated) {
                         gated_slopes.words[word] = carried.round_slopes(y[0].gated_slope, y[1].gated_slope,
                                                                         y[2].gated_slope, y[3].gated_slope);
+                    }
                     }
                 }
                 out.store(values, tile, row, nth);
@@ -78,6 +118,7 @@ struct TimesSlopesFp8 : Epilogue {
             : out_scale(scale_of(to.out.scaling)),
               slopes_scale(scale_of(to.slopes.scaling)),
               scaling(to.out.scaling) {}
+        __device__ float factor() const { return out_scale / slopes_scale; }
         __device__ void end() const { raise_largest(scaling, largest / out_scale); }
     };
 
@@ -111,7 +152,6 @@ struct TimesSlopesFp8 : Epilogue {
 
     __device__ void finish(auto& sums, Tile tile, Carried& carried) const {
         const int parts = std::size(sums) * Halves;
-        const float factor = tile.unscale * carried.out_scale * __frcp_rn(carried.slopes_scale);
         Part next;
 #pragma unroll
         for (int part = 0; part < parts; ++part) {
@@ -128,7 +168,7 @@ struct TimesSlopesFp8 : Epilogue {
                     float y[4] = {low.x, low.y, high.x, high.y};
 #pragma unroll
                     for (int j = 0; j < 4; ++j) {
-                        y[j] *= sums[part / Halves][run_element<run>(nth, half, 4 * word + j)] * factor;
+                        y[j] *= sums[part / Halves][run_element<run>(nth, half, 4 * word + j)];
                     }
                     carried.largest = fmaxf(carried.largest, largest_of(y[0], y[1], y[2], y[3]));
                     bytes.words[word] = pack_fp8<Type::e5m2>(y[0], y[1], y[2], y[3]);

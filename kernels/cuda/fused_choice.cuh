@@ -46,13 +46,13 @@ inline int best_splits(const Queue& queue, int64_t pairs, int64_t steps, bool hi
 }
 
 // a and b are as `launch_matmul` takes them.
-template <class In, RowOrder Order, bool MayHaveBias = true>
+template <class In, RowOrder Order, bool MayHaveBias = true, bool Replaces = false>
 void launch_accumulate(const Queue& queue, Tensor a, Tensor b, Tensor out, Tensor bias_gradient = {}) {
     const Operand left(a, In::a_depth == Depth::down), right(b, In::b_depth == Depth::across);
     const int splits = best_splits(queue, tile_pairs(left.rows(), right.cols()),
                                    ceil_div(left.cols(), stage_depth(a.type)), !In::promotes);
     const auto launch_as = [&]<bool WithBias>() {
-        const Accumulate<WithBias, Order> add{
+        const Accumulate<WithBias, Order, Replaces> add{
             {}, out, splits, queue.counters, bias_gradient.as<float>(), b.scaling};
         launch_matmul<In>(queue, a, b, add, splits);
     };

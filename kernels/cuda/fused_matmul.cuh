@@ -14,11 +14,11 @@
 namespace fused {
 
 // What the operands are, and which way their depth runs in memory.
-template <Type A, Depth ADepth, Type B, Depth BDepth, bool Promotes = A == Type::e5m2 || B == Type::e5m2>
+template <Type A, Depth ADepth, Type B, Depth BDepth>
 struct Inputs {
     static constexpr Type a_type = A, b_type = B;
     static constexpr Depth a_depth = ADepth, b_depth = BDepth;
-    static constexpr bool fp8 = is_fp8(A), promotes = Promotes;
+    static constexpr bool fp8 = is_fp8(A), promotes = A == Type::e5m2 || B == Type::e5m2;
     static_assert(!fp8 || (BDepth == Depth::across && (ADepth == Depth::across || promotes)));
 };
 
@@ -28,12 +28,14 @@ using Fp8Forward = Inputs<Type::e4m3, Depth::across, Type::e4m3, Depth::across>;
 
 constexpr int stage_depth(Type type) { return panel_row_bytes / size_of(type); }
 constexpr int square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
+constexpr int longest_period = 4;  // 512 products
 
 struct Problem {
     CUtensorMap a, b[2];  // b has a second half where it is gated
     const Scaling *a_scaling, *b_scaling;
     int pairs_down, tiles_across, splits, steps;
-    int period, turns, skew;
+    int period;  // of promotion, in steps
+    int notice;
 
     __host__ __device__ int pairs() const { return pairs_down * tiles_across * splits; }
 };
@@ -158,12 +160,8 @@ private:
         Worker<Epilogue> worker{{shared.patches[warp], shared.patch_loaded[warp]}, {epilogue}};
         Cursor<stages> at;
         at.skip(first_turn * p.steps);
-        if (In::promotes && p.turns && warpgroup == 1) grant_turn(0);
-        if (In::promotes && p.skew && warpgroup == 1) {
-            shared.ring.await_data(at);
-            for (const long long begun = clock64(); clock64() - begun < p.skew;)
-                ;
-        }
+        float factor = unscale;
+        if constexpr (In::promotes) factor *= worker.factor();
 
         for (int index = blockIdx.x / 2 + first_turn * stride; index < p.pairs();
              index += own_bands * stride) {
@@ -173,13 +171,12 @@ private:
             Sums sums;
             epilogue.start(sums, tile, worker);
             if constexpr (In::promotes) {
-                multiply_promoting(shared, p, at, sums[0], unscale, warp);
+                multiply_promoting(shared, p, at, sums[0], factor, warp, [&] { epilogue.anticipate(tile); });
             } else {
                 multiply_in_turn(shared, p, at, sums, warpgroup, index >= stride, index + stride < p.pairs());
             }
             epilogue.finish(sums, tile, worker);
         }
-        if (In::promotes && p.turns && warpgroup == 0) await_turn(0);
         worker.end();
         await_stores_read<0>();
     }
@@ -205,60 +202,65 @@ private:
     }
 
     __device__ static void multiply_promoting(Shared& shared, const Problem& p, Cursor<stages>& at,
-                                              float (&sums)[Epilogue::cols / 2], float unscale, int warp) {
+                                              float (&sums)[Epilogue::cols / 2], float factor, int warp,
+                                              const auto& anticipate) {
 #pragma unroll 1
         for (int first = 0; first < p.steps; first += p.period) {
+            if (first == p.notice) anticipate();
             Sums recent;
-            const auto step = [&](bool add) {
-                shared.ring.await_data(at);
-                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, add, p.turns);
-                wgmma_wait<0>();
-                pin(recent);
-                release(shared, at.slot);
-                at.step();
-            };
-            step(false);
+            shared.ring.await_data(at);
+            multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, false);
 #pragma unroll 1
-            for (int left = min(p.period, p.steps - first); left > 1; --left) step(true);
+            for (int left = min(p.period, p.steps - first); left > 1; --left) {
+                const int previous = at.slot;
+                at.step();
+                shared.ring.await_data(at);
+                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp);
+                wgmma_wait<1>();
+                release(shared, previous);
+            }
+            wgmma_wait<0>();
+            pin(recent);
+            release(shared, at.slot);
+            at.step();
 #pragma unroll
-            for (int i = 0; i < Epilogue::cols / 2; ++i) sums[i] += recent[0][i] * unscale;
+            for (int i = 0; i < Epilogue::cols / 2; ++i) sums[i] += recent[0][i] * factor;
         }
     }
 
-    // `warp` counts only where the warpgroups share the tile.
-    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true,
-                                          bool turns = false) {
-        constexpr int slices = 4;
+    // `warp` counts only where the warpgroups share the tile. A transposed operand passes through registers,
+    // half of which load while products read the others.
+    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true) {
         constexpr bool transposes = In::fp8 && In::a_depth == Depth::down;
+        constexpr int slices = 4, group = transposes ? 2 : slices;
         const uint64_t a = describe(stage + warp / 4 * square_bytes),
                        b = describe(stage + a_bytes, square_bytes);
-        uint32_t a_words[slices][4];
-        if constexpr (transposes) {
 #pragma unroll
-            for (int slice = 0; slice < slices; ++slice)
-                load_transposed(a_words[slice], stage, 32 * slice, warp);
-            pin(a_words);
-        }
-        if (turns) await_turn(warp / 4);
-        wgmma_fence();
+        for (int first = 0; first < slices; first += group) {
+            uint32_t a_words[group][4];
+            if constexpr (transposes) {
+                wgmma_wait<1>();
 #pragma unroll
-        for (int slice = 0; slice < slices; ++slice) {
+                for (int i = 0; i < group; ++i) load_transposed(a_words[i], stage, 32 * (first + i), warp);
+                pin(a_words);
+            }
+            wgmma_fence();
 #pragma unroll
-            for (int band = 0; band < own_bands; ++band) {
+            for (int i = 0; i < group * own_bands; ++i) {
+                const int slice = first + i / own_bands, band = i % own_bands;
                 const uint64_t left = advance(
                                    a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
                                right = advance(b, slice_offset<In::b_depth, b_cols>(slice));
                 if constexpr (transposes) {
-                    wgmma<In::a_type, In::b_type>(sums[band], a_words[slice], right, add || slice > 0);
+                    wgmma<In::a_type, In::b_type>(sums[band], a_words[i], right, add || slice > 0);
                 } else if constexpr (In::fp8) {
                     wgmma<In::a_type, In::b_type>(sums[band], left, right, add || slice > 0);
                 } else {
                     wgmma<In::b_depth, In::a_depth>(sums[band], left, right);
                 }
             }
+            wgmma_commit();
         }
-        wgmma_commit();
-        if (turns) grant_turn(1 - warp / 4);
     }
 
     __device__ static void release(Shared& shared, int stage) {
@@ -299,10 +301,10 @@ void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilo
               .pairs_down = int(ceil_div(left.rows(), 2 * tile_rows)),
               .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
               .splits = splits,
-              .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits)),
-              .period = trial("MM_PERIOD", 2),
-              .turns = trial("MM_TURNS", 0),
-              .skew = trial("MM_SKEW", 0)};
+              .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits))};
+    const int periods = ceil_div(p.steps, trial("MM_PERIOD", longest_period));
+    p.period = ceil_div(p.steps, periods);
+    p.notice = trial("MM_NOTICE", 3) ? std::max(0, periods - trial("MM_NOTICE", 3)) * p.period : -1;
     for (int half = 0; half < halves; ++half) {
         const Tensor part = b.row_range(half * b.rows / halves, b.rows / halves);
         p.b[half] =

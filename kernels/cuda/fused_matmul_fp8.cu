@@ -8,7 +8,6 @@ namespace {
 
 template <Depth A = Depth::across>
 using Fp8Backward = Inputs<Type::e5m2, A, Type::e4m3, Depth::across>;
-using Quick = Inputs<Type::e5m2, Depth::across, Type::e4m3, Depth::across, false>;
 
 // The rows of b that give the product's columns.
 Tensor b_rows(const Matmul& op) { return op.b.transposed ? op.b.values : op.b.values.twin(); }
@@ -24,7 +23,12 @@ bool run(const Queue& queue, const Matmul& op, const Kind& epilogue) {
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& store) {
-    const int library = trial("MM_LIB", 0);
+    // The head's input gradient: its depth is the whole vocabulary, and so is split.
+    if (op.out.type == Type::f32 && !is_forward(op) && !store.bias && !store.residual) {
+        launch_accumulate<Fp8Backward<>, RowOrder::plain, false, true>(queue, op.a.values, b_rows(op), op.out);
+        return true;
+    }
+    const int library = is_forward(op) ? 0 : trial("MM_LIB", 0);
     if (op.out.type != Type::bf16 || library == 1 || (library == 0 && library_is_faster(queue, op)))
         return false;
     const CUtensorMap out = map_patches(op.out);
@@ -32,30 +36,30 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& stor
     if (store.residual)
         return run<Fp8Forward>(queue, op, Combine<false, 1>{{}, out, map_patches(store.residual), bias});
     const Activate<Activation::none, false> plain{{}, out, {}, bias};
-    if (trial("MM_QUICK", 0) && !is_forward(op)) return run<Quick>(queue, op, plain);
     return run<Fp8Forward>(queue, op, plain) || run<Fp8Backward<>>(queue, op, plain);
 }
 
-template <Activation Kind, int Run = 16>
+template <Activation Kind>
 bool run_activation(const Queue& queue, const Matmul& op, const epilogue::Activate& activate) {
     if (activate.activation != Kind) return false;
     const ByteRows slopes(activate.slopes, 1 + is_gated(Kind));
     const Bias bias{activate.bias.as<BF16>(), int(op.out.cols)};
+    if constexpr (Kind == Activation::gelu) {
+        if (trial("MM_HALF", 1)) return activate.slopes ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true, true>{{}, op.out, slopes, bias}) : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false, true>{{}, op.out, slopes, bias});
+    }
     return activate.slopes
-               ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true, Run>{{}, op.out, slopes, bias})
-               : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false, Run>{{}, op.out, slopes, bias});
+               ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true>{{}, op.out, slopes, bias})
+               : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false>{{}, op.out, slopes, bias});
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Activate& activate) {
     return run_activation<Activation::gelu>(queue, op, activate) ||
-           (trial("MM_RUN8", 0) && run_activation<Activation::swiglu, 8>(queue, op, activate)) ||
            run_activation<Activation::swiglu>(queue, op, activate);
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::TimesSlopes& times) {
     const int halves = op.out.cols / op.b.cols();
     const ByteRows out(op.out, halves), slopes(times.slopes, halves);
-    if (trial("MM_QUICK", 0) && halves == 1) return run<Quick>(queue, op, TimesSlopesFp8<1>{{}, out, slopes});
     return halves == 2 ? run<Fp8Backward<>>(queue, op, TimesSlopesFp8<2>{{}, out, slopes})
                        : run<Fp8Backward<>>(queue, op, TimesSlopesFp8<1>{{}, out, slopes});
 }
@@ -63,10 +67,8 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::TimesSlopes
 // The kernel can transpose only its left operand, so where it is a that has the twin, the two change places.
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Accumulate& accumulate) {
     const Tensor a = op.a.values, b = op.b.values;
-    if (!op.a.transposed) {
-        if (accumulate.bias_gradient) return false;
-        launch_accumulate<Fp8Backward<>, RowOrder::plain, false>(queue, a, b_rows(op), op.out);
-    } else if (b.twin()) {
+    if (!op.a.transposed) return false;
+    if (b.twin()) {
         launch_accumulate<Fp8Backward<Depth::down>, RowOrder::interleaved>(queue, a, b.twin(), op.out,
                                                                            accumulate.bias_gradient);
     } else {

@@ -123,15 +123,7 @@ __device__ void mark_target(const Head& head, int row) {
 
 // Four E4M3 values times a factor, as E5M2.
 __device__ uint32_t rescaled(uint32_t word, __half2 factor) {
-    uint16_t pairs[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        const __half2 product = e4m3_halves(word, i) * factor;
-        FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;"
-                : "=h"(pairs[i])
-                : "r"(reinterpret_cast<const uint32_t&>(product)));
-    }
-    return pairs[0] | uint32_t(pairs[1]) << 16;
+    return pack_fp8<Type::e5m2>(e4m3_halves(word, 0) * factor, e4m3_halves(word, 1) * factor);
 }
 
 // A block to a row. It goes from the last row to the first, since those may still be in the cache.
