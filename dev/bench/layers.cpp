@@ -7,6 +7,7 @@
 //   attention SEQUENCES HEADS LENGTH HEAD_SIZE
 //   pass PRESET BATCH LENGTH none|mlp|block   one micro-batch, forward and backward
 //   bf16|fp8                                  the precision of the cases that follow
+//   seconds SECONDS                           how long to time each of them: 0.5 by default
 //
 // A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
 #include <deque>
@@ -30,6 +31,7 @@ public:
     }
 
     bool fp8 = false;
+    double duration = 0.5;
 
     void head(int64_t rows, int64_t width, int64_t vocab, int64_t tile) {
         const Arena::Scope scope(arena_);
@@ -126,20 +128,24 @@ public:
         stages_ = table.stages;
         gpu_->run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
 
-        Batch batch{rows, length, tokens(rows * length, config.vocab), tokens(rows * length, config.vocab)};
-        for (int64_t i = 0; i < rows * length; ++i) batch.positions.push_back(int32_t(i % length));
+        const auto batch_of = [&](int64_t count) {
+            Batch batch{count, length, tokens(count * length, config.vocab), tokens(count * length, config.vocab)};
+            for (int64_t i = 0; i < count * length; ++i) batch.positions.push_back(int32_t(i % length));
+            return batch;
+        };
+        const Batch one_row = batch_of(1), batch = batch_of(rows);
         const std::map<std::string, Recompute> modes{
             {"none", Recompute::none}, {"mlp", Recompute::mlp}, {"block", Recompute::block}};
         const Tensor loss_sum = arena_.take(Type::f32, 1, 1);
         Model model(profiler_, arena_, config, weights, length, {modes.at(recompute)});
         const Scales scales = scales_for(config);
-        const auto train = [&](RoundedWeights* rounded) {
-            model.train(batch, 1 / float(rows * length), loss_sum, *this, scales, rounded);
+        const auto train = [&](const Batch& on, RoundedWeights* rounded) {
+            model.train(on, 1 / float(rows * length), loss_sum, *this, scales, rounded);
         };
-        calibrate(scales, [&] { train(nullptr); });
+        calibrate(scales, [&] { train(one_row, nullptr); });
         RoundedWeights rounded = model.take_rounded_weights(scales);
-        train(&rounded);  // only a step's first pass rounds them
-        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", [&] { train(&rounded); });
+        train(one_row, &rounded);  // only a step's first pass rounds them
+        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", [&] { train(batch, &rounded); });
     }
 
 private:
@@ -180,7 +186,8 @@ private:
             return seconds[(repeats - 1) / 2];
         };
         if (getenv("BENCH_SMALL")) return;  // TEMPORARY
-        const int repeats = std::max(3, int((getenv("BENCH_MS") ? atoi(getenv("BENCH_MS")) / 1e3 : 0.25) / median_of(2)));
+        work();
+        const int repeats = std::max(1, int(duration / median_of(1)));
         profiler_.take_floor();
         const double seconds = median_of(repeats), floor = profiler_.take_floor() / repeats;
         std::printf("%-50s %8.3f ms, floor %7.3f  %s\n", name.c_str(), 1e3 * seconds, 1e3 * floor,
@@ -255,6 +262,8 @@ int main(int argc, char** argv) try {
         const std::string kind = word();
         if (kind == "bf16" || kind == "fp8") {
             bench.fp8 = kind == "fp8";
+        } else if (kind == "seconds") {
+            bench.duration = std::stod(word());
         } else if (kind == "set") {  // TEMPORARY
             const std::string name = word(), value = word();
             setenv(name.c_str(), value.c_str(), 1), std::printf("## %s=%s\n", name.c_str(), value.c_str());

@@ -74,7 +74,7 @@ def time_steps(steps: int) -> None:
 
 
 def report(name: str, work: Callable[[], object]) -> None:
-    """As build/bench does: the median of runs back to back for a quarter of a second."""
+    """As build/bench does: the median of runs back to back for half a second."""
 
     def median_ms(repeats: int) -> float:
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
@@ -85,7 +85,7 @@ def report(name: str, work: Callable[[], object]) -> None:
         torch.cuda.synchronize()
         return statistics.median_low(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False))
 
-    repeats = max(3, int(250 / median_ms(3)))
+    repeats = max(3, int(500 / median_ms(3)))
     torch.cuda.reset_peak_memory_stats()
     held, ms = torch.cuda.memory_allocated(), median_ms(repeats)
     print(json.dumps({"name": name, "ms": ms, "gib": (torch.cuda.max_memory_allocated() - held) / 2**30}), flush=True)
