@@ -34,8 +34,7 @@ struct Store {
     Tensor residual;  // optional, [m, n] in out's type; may be `out`
 };
 
-// out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient). The FP8 head's
-// input gradient is one too, because its depth is the whole vocabulary and may be split.
+// out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient).
 struct Accumulate {
     Tensor bias_gradient;  // optional, [1, m]: gains the sum of each row of a
 };
@@ -61,7 +60,7 @@ struct TimesSlopes {
 // Both operands may be FP8, in one of three ways. Only the first may keep its sums in the tensor cores' own
 // precision, which is less than FP32.
 //   forward            a E4M3,               b transposed(E4M3)    Store, Activate
-//   input's gradient   a E5M2,               b E4M3 with a twin    Store, TimesSlopes, Accumulate
+//   input's gradient   a E5M2,               b E4M3 with a twin    Store, TimesSlopes
 //   weight's gradient  a transposed(E5M2),   b E4M3                Accumulate
 // In the last, one operand has a twin, and it is b wherever there is a bias.
 struct Matmul {

@@ -111,17 +111,26 @@ enum class Activation : uint8_t { none, gelu, swiglu };
 HOST_DEVICE constexpr bool is_gated(Activation activation) { return activation == Activation::swiglu; }
 
 // An activation's value and its derivatives. Backward only multiplies by the slopes, so it needs no formula.
-struct Activated {
-    float value, slope, gated_slope;  // d value / d x, and d value / d gated
+template <class Real>
+struct ActivatedAs {
+    Real value, slope, gated_slope;  // d value / d x, and d value / d gated
 };
+using Activated = ActivatedAs<float>;
+
+HOST_DEVICE float squared(float x) { return x * x; }
+
+// The tanh form, as x * sigmoid(2 (linear x + cubic x^3)).
+template <class Real>
+HOST_DEVICE ActivatedAs<Real> gelu(Real x) {
+    constexpr float linear = 0.7978845608f, cubic = 0.044715f * linear;
+    const Real square = squared(x), gate = sigmoid_of_twice(x * (linear + cubic * square)), value = x * gate;
+    return {value, gate + (value - value * gate) * (2 * linear + 6 * cubic * square), 0.0f};
+}
 
 HOST_DEVICE Activated activate(Activation activation, float x, float gated = 0) {
     switch (activation) {
-    case Activation::gelu: {  // the tanh form, as x * sigmoid(2 (linear x + cubic x^3))
-        constexpr float linear = 0.7978845608f, cubic = 0.044715f * linear;
-        const float square = x * x, gate = sigmoid_of_twice(x * (linear + cubic * square)), value = x * gate;
-        return {value, gate + (value - value * gate) * (2 * linear + 6 * cubic * square), 0};
-    }
+    case Activation::gelu:
+        return gelu(x);
     case Activation::swiglu: {
         const float gate = sigmoid_of_twice(0.5f * x), swish = x * gate;
         return {swish * gated, (gate + swish - swish * gate) * gated, swish};

@@ -129,7 +129,8 @@ public:
         gpu_->run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
 
         const auto batch_of = [&](int64_t count) {
-            Batch batch{count, length, tokens(count * length, config.vocab), tokens(count * length, config.vocab)};
+            Batch batch{count, length, tokens(count * length, config.vocab),
+                        tokens(count * length, config.vocab)};
             for (int64_t i = 0; i < count * length; ++i) batch.positions.push_back(int32_t(i % length));
             return batch;
         };
@@ -145,7 +146,8 @@ public:
         calibrate(scales, [&] { train(one_row, nullptr); });
         RoundedWeights rounded = model.take_rounded_weights(scales);
         train(one_row, &rounded);  // only a step's first pass rounds them
-        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "", [&] { train(batch, &rounded); });
+        time(concat("pass ", preset, " ", rows, "x", length, " ", recompute, fp8 ? " fp8" : ""), "",
+             [&] { train(batch, &rounded); });
     }
 
 private:

@@ -118,7 +118,8 @@ void head_loss(Device device, const Head& head) {
                                   head.losses.col_range(first, count), dlogits, scales});
             if (!head.dx) return;
 
-            const Tensor scaled_x = device.take(largest, width, Role::scaled_input, Twinned::yes).row_range(0, count);
+            const Tensor scaled_x =
+                device.take(largest, width, Role::scaled_input, Twinned::yes).row_range(0, count);
             device.run(CopyRows{.from = x, .to = scaled_x, .scales = scales});
             device.run(Matmul{transposed(dlogits), scaled_x, head.dweight, Accumulate{}});
         }

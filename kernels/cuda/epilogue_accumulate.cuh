@@ -31,7 +31,8 @@ struct Accumulate : Epilogue {
         for (int i = lane_index(); !Replaces && i < warp_rows * Epilogue::cols / piece; i += warp_lanes) {
             const int row = (flipped ? tile.col : tile.row) + i / pieces_across,
                       col = (flipped ? tile.row : tile.col) + i % pieces_across * piece;
-            if (row < out.rows && col < out.cols) prefetch(static_cast<float*>(out.data) + row * out.stride + col);
+            if (row < out.rows && col < out.cols)
+                prefetch(static_cast<float*>(out.data) + row * out.stride + col);
         }
     }
 

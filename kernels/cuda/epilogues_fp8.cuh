@@ -3,47 +3,22 @@
 #pragma once
 
 #include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/fp16_pair.cuh"
 #include "kernels/cuda/vectors.cuh"
 
 namespace fused {
 
-// Rounds pairs of FP16, as `Rounder` does floats. It claims a largest value that keeps the scale within FP16.
-class PairRounder {
-public:
-    __device__ explicit PairRounder(Scaling* scaling) : scaling_(scaling), scale_(__float2half2_rn(scale_of(scaling))) {}
-
-    __device__ uint32_t operator()(__half2 low, __half2 high) {
-        largest_ = __hmax2(largest_, __hmax2(__habs2(low), __habs2(high)));
-        return pack_fp8<Type::e4m3>(low * scale_, high * scale_);
-    }
-    __device__ void report() const { raise_largest(scaling_, __hmax(largest_.x, largest_.y)); }
-
-private:
-    Scaling* scaling_;
-    __half2 scale_, largest_ = __float2half2_rn(0x1p-8f);
-};
-
-struct ActivatedPair { __half2 value, slope; };
-
-__device__ __forceinline__ ActivatedPair gelu(__half2 x) {
-    constexpr float linear = 0.7978845608f, cubic = 0.044715f * linear;
-    const auto h = [](float c) { return __float2half2_rn(c); };
-    const __half2 square = x * x, z = x * __hfma2(square, h(cubic), h(linear));
-    uint32_t tanh;
-    asm("tanh.approx.f16x2 %0, %1;" : "=r"(tanh) : "r"(reinterpret_cast<const uint32_t&>(z)));
-    const __half2 gate = __hfma2(reinterpret_cast<const __half2&>(tanh), h(0.5f), h(0.5f)), value = x * gate;
-    return {value, __hfma2(__hfma2(-value, gate, value), __hfma2(__hmin2(square, h(100)), h(6 * cubic), h(2 * linear)), gate)};
-}
-
-template <Activation Kind, bool WithSlopes, bool Halved = false>
+// GELU has twice as many outputs as a gated activation and no product that could overflow, so it runs in
+// FP16.
+template <Activation Kind, bool WithSlopes>
 struct ActivateFp8 : Epilogue {
-    static constexpr bool gated = is_gated(Kind);
-    static constexpr int run = gated ? 8 : 16;
+    static constexpr bool gated = is_gated(Kind), in_fp16 = Kind == Activation::gelu;
+    static constexpr int run = gated ? 8 : 16, outputs = cols / (gated ? 4 : 2);
     ByteRows out, slopes;
     Bias bias;
 
     struct Carried {
-        std::conditional_t<Halved, PairRounder, Rounder<Type::e4m3>> round_values, round_slopes;
+        std::conditional_t<in_fp16, Fp16PairRounder, Rounder<Type::e4m3>> round_values, round_slopes;
 
         __device__ Carried(const ActivateFp8& to)
             : round_values(to.out.scaling), round_slopes(to.slopes.scaling) {}
@@ -56,7 +31,6 @@ struct ActivateFp8 : Epilogue {
     __device__ void start(auto& sums, Tile tile, Carried&) const { bias.fill<1 + gated, run>(sums, tile); }
 
     __device__ void finish(auto& sums, Tile tile, Carried& carried) const {
-        constexpr int outputs = cols / (gated ? 4 : 2);
 #pragma unroll
         for (int line = 0; line < 2 * bands; ++line) {
             const int band = line / 2, half = line % 2, row = tile.thread_row(band, half);
@@ -65,32 +39,22 @@ struct ActivateFp8 : Epilogue {
                 Bytes<run> values, own_slopes, gated_slopes;
 #pragma unroll
                 for (int word = 0; word < run / 4; ++word) {
-                    if constexpr (Halved) {
-                        ActivatedPair y[2];
-#pragma unroll
-                        for (int i = 0; i < 2; ++i) {
-                            float* const x = sums[band] + run_element<run>(nth, half, 4 * word + 2 * i);
-                            pin(x[0]), pin(x[1]);
-                            y[i] = gelu(saturated_halves(x[0] * tile.unscale, x[1] * tile.unscale));
-                        }
-                        values.words[word] = carried.round_values(y[0].value, y[1].value);
-                        if (WithSlopes) own_slopes.words[word] = carried.round_slopes(y[0].slope, y[1].slope);
+                    const auto x = [&](int i, int offset = 0) {
+                        float& sum = sums[band][run_element<run>(nth, half, 4 * word + i) + offset];
+                        pin(sum);  // else all runs are computed before the first is stored
+                        return sum * tile.unscale;
+                    };
+                    const auto round = [&](const auto&... y) {
+                        values.words[word] = carried.round_values(y.value...);
+                        if (WithSlopes) own_slopes.words[word] = carried.round_slopes(y.slope...);
+                        if (WithSlopes && gated)
+                            gated_slopes.words[word] = carried.round_slopes(y.gated_slope...);
+                    };
+                    if constexpr (in_fp16) {
+                        round(gelu(Fp16Pair{x(0), x(1)}), gelu(Fp16Pair{x(2), x(3)}));
                     } else {
-                    Activated y[4];
-#pragma unroll
-                    for (int i = 0; i < 4; ++i) {
-                        float* const x = sums[band] + run_element<run>(nth, half, 4 * word + i);
-                        pin(*x);  // else all runs are computed before the first is stored
-                        y[i] = activate(Kind, x[0] * tile.unscale, x[gated * outputs] * tile.unscale);
-                    }
-                    values.words[word] = carried.round_values(y[0].value, y[1].value, y[2].value, y[3].value);
-                    if (WithSlopes)
-                        own_slopes.words[word] =
-                            carried.round_slopes(y[0].slope, y[1].slope, y[2].slope, y[3].slope);
-                    if (WithSlopes && gated) {
-                        gated_slopes.words[word] = carried.round_slopes(y[0].gated_slope, y[1].gated_slope,
-                                                                        y[2].gated_slope, y[3].gated_slope);
-                    }
+                        const auto y = [&](int i) { return activate(Kind, x(i), x(i, gated * outputs)); };
+                        round(y(0), y(1), y(2), y(3));
                     }
                 }
                 out.store(values, tile, row, nth);

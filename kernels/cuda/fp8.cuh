@@ -32,21 +32,19 @@ __device__ __forceinline__ uint32_t pack_fp8(__half2 first, __half2 second) {
     const auto pack = [](__half2 pair) {
         uint16_t bytes = 0;
         if constexpr (Fp8 == Type::e4m3) {
-            FP8_ASM("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(reinterpret_cast<uint32_t&>(pair)));
+            FP8_ASM("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;"
+                    : "=h"(bytes)
+                    : "r"(reinterpret_cast<uint32_t&>(pair)));
         } else {
-            FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(reinterpret_cast<uint32_t&>(pair)));
+            FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;"
+                    : "=h"(bytes)
+                    : "r"(reinterpret_cast<uint32_t&>(pair)));
         }
         return bytes;
     };
     uint32_t word;
     asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(pack(first)), "h"(pack(second)));
     return word;
-}
-
-__device__ __forceinline__ __half2 saturated_halves(float low, float high) {
-    uint32_t halves;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
-    return reinterpret_cast<const __half2&>(halves);
 }
 
 // The first or second pair of a word of E4M3.

@@ -25,7 +25,8 @@ bool run(const Queue& queue, const Matmul& op, const Kind& epilogue) {
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& store) {
     // The head's input gradient: its depth is the whole vocabulary, and so is split.
     if (op.out.type == Type::f32 && !is_forward(op) && !store.bias && !store.residual) {
-        launch_accumulate<Fp8Backward<>, RowOrder::plain, false, true>(queue, op.a.values, b_rows(op), op.out);
+        launch_accumulate<Fp8Backward<>, RowOrder::plain, false, true>(queue, op.a.values, b_rows(op),
+                                                                       op.out);
         return true;
     }
     const int library = is_forward(op) ? 0 : trial("MM_LIB", 0);
@@ -44,12 +45,8 @@ bool run_activation(const Queue& queue, const Matmul& op, const epilogue::Activa
     if (activate.activation != Kind) return false;
     const ByteRows slopes(activate.slopes, 1 + is_gated(Kind));
     const Bias bias{activate.bias.as<BF16>(), int(op.out.cols)};
-    if constexpr (Kind == Activation::gelu) {
-        if (trial("MM_HALF", 1)) return activate.slopes ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true, true>{{}, op.out, slopes, bias}) : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false, true>{{}, op.out, slopes, bias});
-    }
-    return activate.slopes
-               ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true>{{}, op.out, slopes, bias})
-               : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false>{{}, op.out, slopes, bias});
+    return activate.slopes ? run<Fp8Forward>(queue, op, ActivateFp8<Kind, true>{{}, op.out, slopes, bias})
+                           : run<Fp8Forward>(queue, op, ActivateFp8<Kind, false>{{}, op.out, slopes, bias});
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Activate& activate) {
