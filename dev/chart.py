@@ -25,7 +25,14 @@ def main() -> None:
         gibs, speeds, _ = zip(*sorted(points), strict=True)
         axes.plot(gibs, speeds, "o-" if trainer.startswith("train_gpt") else "s:", label=trainer)
         for gib, speed, setting in points:
-            axes.annotate(setting.removeprefix("--recompute "), (gib, speed), (0, 7), textcoords="offset points", ha="center", size=8)
+            axes.annotate(
+                setting.removeprefix("--recompute "),
+                (gib, speed),
+                (0, 7),
+                textcoords="offset points",
+                ha="center",
+                size=8,
+            )
     axes.set(title="GPT-2 124M on one H200", xlabel="GPU memory, GiB", ylabel="Thousands of tokens a second")
     axes.set(xlim=(0, 30), ylim=(0, 1100))
     axes.grid(alpha=0.3)
