@@ -187,7 +187,6 @@ private:
             std::ranges::sort(seconds);
             return seconds[(repeats - 1) / 2];
         };
-        if (getenv("BENCH_SMALL")) return;  // TEMPORARY
         work();
         const int repeats = std::max(1, int(duration / median_of(1)));
         profiler_.take_floor();
@@ -239,7 +238,7 @@ private:
     static constexpr int64_t noise_size = 1 << 21;
     std::unique_ptr<Backend> gpu_;
     Profiler profiler_{*gpu_};
-    Arena arena_{*gpu_, getenv("BENCH_SMALL") ? int64_t(3) << 30 : gpu_->info().free_bytes / 10 * 9};
+    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
     bool shows_ops_;
     std::mt19937 random_;
     Tensor noise_, gradients_;
@@ -266,9 +265,6 @@ int main(int argc, char** argv) try {
             bench.fp8 = kind == "fp8";
         } else if (kind == "seconds") {
             bench.duration = std::stod(word());
-        } else if (kind == "set") {  // TEMPORARY
-            const std::string name = word(), value = word();
-            setenv(name.c_str(), value.c_str(), 1), std::printf("## %s=%s\n", name.c_str(), value.c_str());
         } else if (kind == "head") {
             std::apply(&Bench::head, std::tuple{&bench, number(), number(), number(), number()});
         } else if (kind == "mlp") {

@@ -36,8 +36,7 @@ inline int best_splits(const Queue& queue, int64_t pairs, int64_t steps, bool hi
     const int64_t places = queue.multiprocessors / 2;
     if (2 * pairs * Accumulate<false>::turns_per_tile > Queue::counter_count) return 1;
     const auto cost = [&](int splits) {
-        return ceil_div(pairs * splits, places) *
-                   (ceil_div(steps, splits) + (hidden_adds ? 1 : trial("MM_ADD", 4))) +
+        return ceil_div(pairs * splits, places) * (ceil_div(steps, splits) + (hidden_adds ? 1 : 4)) +
                std::min<int64_t>(splits, ceil_div(places, pairs)) * steps_to_add;
     };
     int best = 1;

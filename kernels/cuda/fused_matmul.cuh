@@ -28,14 +28,13 @@ using Fp8Forward = Inputs<Type::e4m3, Depth::across, Type::e4m3, Depth::across>;
 
 constexpr int stage_depth(Type type) { return panel_row_bytes / size_of(type); }
 constexpr int square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
-constexpr int longest_period = 4;  // 512 products
+constexpr int longest_period = 4, periods_of_notice = 3;
 
 struct Problem {
     CUtensorMap a, b[2];  // b has a second half where it is gated
     const Scaling *a_scaling, *b_scaling;
     int pairs_down, tiles_across, splits, steps;
-    int period;  // of promotion, in steps
-    int notice;
+    int period, notice;  // the steps between promotions, and the one before which to call `anticipate`
 
     __host__ __device__ int pairs() const { return pairs_down * tiles_across * splits; }
 };
@@ -284,11 +283,6 @@ __global__ void __launch_bounds__(Shape::threads, 1) IN_PAIRS
 #endif
 }
 
-inline int trial(const char* name, int otherwise) {
-    const char* value = getenv(name);
-    return value ? atoi(value) : otherwise;
-}
-
 // a and b are as stored: a is [m, k] and b [n, k] if their depth runs across, and else [k, m] and [k, n].
 template <class In, class Epilogue>
 void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilogue, int splits = 1) {
@@ -302,9 +296,9 @@ void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilo
               .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
               .splits = splits,
               .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits))};
-    const int periods = ceil_div(p.steps, trial("MM_PERIOD", longest_period));
+    const int periods = ceil_div(p.steps, longest_period);
     p.period = ceil_div(p.steps, periods);
-    p.notice = trial("MM_NOTICE", 3) ? std::max(0, periods - trial("MM_NOTICE", 3)) * p.period : -1;
+    p.notice = std::max(0, periods - periods_of_notice) * p.period;
     for (int half = 0; half < halves; ++half) {
         const Tensor part = b.row_range(half * b.rows / halves, b.rows / halves);
         p.b[half] =

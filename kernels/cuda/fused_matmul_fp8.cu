@@ -29,9 +29,7 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& stor
                                                                        op.out);
         return true;
     }
-    const int library = is_forward(op) ? 0 : trial("MM_LIB", 0);
-    if (op.out.type != Type::bf16 || library == 1 || (library == 0 && library_is_faster(queue, op)))
-        return false;
+    if (op.out.type != Type::bf16 || library_is_faster(queue, op)) return false;
     const CUtensorMap out = map_patches(op.out);
     const Bias bias{store.bias.as<BF16>(), int(op.out.cols)};
     if (store.residual)

@@ -75,8 +75,8 @@ bool try_fused(const Queue& queue, const Matmul& op, const Rotary& rotary) {
 // With QK-norm, backward needs the projection as it was, so the rotation has its own pass.
 void launch(const Queue& queue, const RotatedMatmul& both) {
     const auto& [op, rotary] = both;
-    const bool fuses = queue.hopper && suits_fused_matmul(op) && !rotary.query_gain &&
-                       rotary.out.data == op.out.data && trial("MM_ROPE", 1);
+    const bool fuses =
+        queue.hopper && suits_fused_matmul(op) && !rotary.query_gain && rotary.out.data == op.out.data;
     if (fuses && (try_fused<64>(queue, op, rotary) || try_fused<128>(queue, op, rotary))) return;
     launch(queue, op);
     launch(queue, rotary);
