@@ -26,13 +26,13 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 GIB = 2**30
 CAPS = [
-    "-e gpt2-124m -d 524288 -x 4",
+    "-e gpt2-124m -d 524288 -x 3",
     "-e gpt2-124m -d 524288 -x 4 --memory 4",
     "-e gpt2-1.5b -d 131072 -x 2",
     "-e gpt2-1.5b -d 131072 -x 3 --memory 12",
     "-e gpt2-124m -t 32768 -d 65536 -x 4 --memory 12",
-    "-e qwen3-160m -t 131072 -d 131072 -x 2 --memory 7",
-    "-e qwen3-4b -t 4096 -d 4096 -x 3 --memory 12",
+    "-e qwen3-160m -t 131072 -d 131072 -x 1 --memory 7",
+    "-e qwen3-4b -t 4096 -d 4096 -x 2 --memory 12",
 ]
 SWEEPS = [
     "-e gpt2-124m -d 131072 -x 4 --memory 4",

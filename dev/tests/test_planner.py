@@ -78,6 +78,11 @@ def test_large_runs_fit_small_cards_with_the_same_plan_each_time(any_gpu, flags,
     assert plan == dry_run(flags, f"--memory {memory}")
 
 
+def test_pinned_memory_takes_page_tables_on_the_card(any_gpu):
+    plain, offloaded = (dry_run("--model qwen3-4b -t 4096 -b 1", flag) for flag in ["--no-offload", "--offload"])
+    assert offloaded["workspace"] - plain["workspace"] == pytest.approx(0.064, abs=0.003)  # as an H200's driver shows
+
+
 def test_more_memory_buys_speed(any_gpu):
     plans = [dry_run(f"--model gpt2-350m -d 131072 --memory {memory}") for memory in (2.5, 5, 16, 100)]
     speeds = [plan["estimate"] for plan in plans]

@@ -53,7 +53,8 @@ Footprint measure_memory(const Job& job, const Plan& plan, const SimulatedRank& 
             .state = layout.state_bytes(),
             .weights = layout.weights.bytes(),
             .gradients = gradient_bytes(layout),
-            .activations = arenas.device.peak() - arenas.device.used()};
+            .activations = arenas.device.peak() - arenas.device.used(),
+            .page_tables = rank.device.is_gpu ? arenas.pinned.peak() / 4096 * 8 : 0};
 }
 
 // Each micro-batch after the first costs what a second of its size does.

@@ -12,6 +12,9 @@ struct Footprint {
 
     // Of the device's arena. The rest is the optimizer's state, and the room that offload updates it in.
     int64_t weights, gradients, activations;
+
+    int64_t page_tables;  // on a GPU, for the pinned memory
+    int64_t on_device() const { return device + page_tables; }
 };
 
 Footprint measure_memory(const Job& job, const Plan& plan, const SimulatedRank& rank);

@@ -55,7 +55,9 @@ public:
           rows_(job.rank_rows(hardware.ranks)),
           saving_bytes_(saving_bytes(options, job.config())) {}
 
-    bool fits_device(const TrainingPlan& plan) const { return plan.bytes.device <= hardware_.arena_room(); }
+    bool fits_device(const TrainingPlan& plan) const {
+        return plan.bytes.on_device() <= hardware_.arena_room();
+    }
     bool fits(const TrainingPlan& plan) const {
         return fits_device(plan) && host_bytes(plan, hardware_) <= hardware_.host_total;
     }
@@ -201,7 +203,7 @@ private:
             if (fits(next)) best = next;
             (fits(next) ? enough : too_much) = relief;
             const int64_t slope = std::max<int64_t>(1, (next.bytes.device - last_bytes) / (relief - last));
-            guess = relief + (hardware_.arena_room() - next.bytes.device) / slope;
+            guess = relief + (hardware_.arena_room() - next.bytes.on_device()) / slope;
             last = relief, last_bytes = next.bytes.device;
         }
         return {best, seconds(best)};
@@ -259,7 +261,7 @@ std::string remedy(const Options& options, const Job& job, const Hardware& hardw
                       " --recompute ", recompute_names[int(plan.tiling.recompute)],
                       plan.offload ? " --offload" : "", " in place of your choices");
     if (planner.fits_device(plan)) return "use more machines or a smaller model" + less_saving(options);
-    const int64_t least = plan.bytes.device + hardware.overhead();
+    const int64_t least = plan.bytes.on_device() + hardware.overhead();
     return concat(
         memory && least < hardware.device.total_bytes
             ? concat("pass --memory ", std::ceil(100 * double(least) / (1 << 30)) / 100, " or more, or ")
@@ -284,7 +286,7 @@ TrainingPlan plan_training(const Options& options, const Job& job, const Hardwar
 
     const bool device = !planner.fits_device(plan);
     fail("this run needs ",
-         amount(device ? plan.bytes.device + hardware.overhead() : host_bytes(plan, hardware)), " of ",
+         amount(device ? plan.bytes.on_device() + hardware.overhead() : host_bytes(plan, hardware)), " of ",
          device && hardware.device.is_gpu ? "GPU" : "host", " memory and has room for ",
          amount(device ? hardware.device_room : hardware.host_total), ": ", remedy(options, job, hardware));
 }
@@ -292,7 +294,7 @@ TrainingPlan plan_training(const Options& options, const Job& job, const Hardwar
 Arenas allocate_arenas(const TrainingPlan& plan, const Job& job, const Hardware& hardware, Machine machine,
                        const Ranks& ranks) {
     const int64_t needed = host_bytes(plan, hardware), free = machine.host.info().free_bytes;
-    hardware.check_free(machine.device, plan.bytes.device, ranks);
+    hardware.check_free(machine.device, plan.bytes.on_device(), ranks);
     require(needed <= free, "the plan takes ", amount(needed), " of host memory, ", amount(plan.saving_bytes),
             " of it for saving, but other programs leave ", amount(free), ": stop them",
             plan.offload ? ", or pass --no-offload" : "");

@@ -49,7 +49,7 @@ std::optional<Plan> restore_plan(const std::string& saved, const Hardware& hardw
 std::string describe_plan(const TrainingPlan& plan, const Hardware& hardware) {
     return concat(plan.kept ? "each rank, as before: " : "each rank: ", plan.micro_batches, " x ", plan.batch,
                   " rows a step, recompute ", recompute_words(plan.tiling), ", in ",
-                  amount(plan.bytes.device + hardware.overhead()),
+                  amount(plan.bytes.on_device() + hardware.overhead()),
                   plan.offload ? concat(" and ", amount(plan.bytes.pinned + plan.bytes.host),
                                         " on the host, which keeps ", offload_words(plan))
                                : "",
@@ -85,8 +85,9 @@ std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware&
     size("gradients", bytes.gradients);
     size("optimizer", bytes.device - bytes.weights - bytes.gradients - bytes.activations);
     size("activations", bytes.activations);
-    size("workspace", hardware.overhead(), gpu ? "the CUDA context and the libraries" : "");
-    size("total", bytes.device + hardware.overhead(),
+    size("workspace", hardware.overhead() + bytes.page_tables,
+         gpu ? "the CUDA context and the libraries" : "");
+    size("total", bytes.on_device() + hardware.overhead(),
          hardware.device_room < Hardware::unlimited / 2 ? "of " + amount(hardware.device_room) : "");
     size("host", bytes.pinned + bytes.host, bytes.pinned ? amount(bytes.pinned) + " of it pinned" : "");
     size("saving", plan.saving_bytes,
