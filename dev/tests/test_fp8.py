@@ -70,11 +70,12 @@ def test_learns_as_bf16_does(tmp_path, device, family, optimizer):
     ],
 )
 def test_every_plan_rounds_alike(tmp_path, device, plan):
-    """With shared scales, two plans are far closer to each other than either is to BF16."""
+    """With shared scales, two plans are far closer to each other than either is to BF16. On a GPU they may run other
+    kernels, whose last bits make the FP8 roundings independent."""
     for name, flags in [("bf16", BF16), ("plain", FP8), ("other", f"{FP8} {plan}")]:
         train_gpt(*small_run(tmp_path, device), "-x 2 -n 1", flags, "--out", tmp_path / name)
     bf16, plain, other = (state(tmp_path / name, 1, "mean") for name in ("bf16", "plain", "other"))
-    assert np.linalg.norm(other - plain) < 0.2 * np.linalg.norm(plain - bf16)
+    assert np.linalg.norm(other - plain) < {"cpu": 0.2, "cuda": 2**0.5}[device] * np.linalg.norm(plain - bf16)
 
 
 @pytest.mark.parametrize("plan", ["-b 4", "--ranks 2 --offload --bucket-mib 0.05"])

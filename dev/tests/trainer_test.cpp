@@ -344,17 +344,30 @@ TEST_P(Fp8TrainerTest, OnlyAStepThatMissesItsScalesIsRedone) {
     }
 }
 
-// The first attempt saturates just one tensor, which nothing is computed from but one weight's gradient.
-TEST_P(Fp8TrainerTest, ARedoneStepLeavesNoTraceOfItsFirstAttempt) {
+// Keeps the peaks that each attempt at a step leaves.
+struct PeakRecorder : ForwardingBackend {
+    using ForwardingBackend::ForwardingBackend;
+    std::vector<std::vector<float>> peaks;
+
+    void run(const Op& op, Stream stream) override {
+        inner_.run(op, stream);
+        const auto* rescale = std::get_if<Rescale>(&op);
+        if (!rescale) return;
+        const int64_t count = rescale->peaks.cols;
+        inner_.copy({peaks.emplace_back(count).data(), Type::f32, 1, count}, rescale->peaks, stream);
+        inner_.finish_all();
+    }
+};
+
+TEST_P(Fp8TrainerTest, ARedoneStepHasTheBitsOfOneThatFittedAtOnce) {
     for (const Plan& plan : plans(2)) {
-        Rig rig(*backend, *alone, small_config(true), plan), reference(*backend, *alone, rig.config, plan);
-        rig.step(), reference.step();
-        std::vector<float> peaks = rig.trainer.fp8_state()->peaks;
-        peaks[2 * rig.config.layers * role_count + int(Role::scaled_input)] /= 1000;
-        rig.trainer.load_fp8_peaks(peaks);
-        EXPECT_EQ(rig.step().redone, 1);
-        EXPECT_EQ(reference.step().redone, 0);
-        EXPECT_LT(relative_error(rig.state(1), reference.state(1)), 0.01);
+        PeakRecorder recorder(*backend);
+        Rig rig(recorder, *alone, small_config(true), plan), reference(*backend, *alone, rig.config, plan);
+        rig.step(0, 1000), reference.step(0, 1000);
+        ASSERT_GT(rig.step().redone, 0);
+        reference.trainer.load_fp8_peaks(recorder.peaks.end()[-2]);
+        ASSERT_EQ(reference.step().redone, 0);
+        EXPECT_TRUE(rig.outcome(1) == reference.outcome(1));
     }
 }
 
