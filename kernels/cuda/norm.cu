@@ -67,7 +67,7 @@ template <int packs>
 using ForwardQueue = RowQueue<packs, 1, 2>;
 
 template <int packs, class Out>
-__global__ void __maxnreg__(packs < 4 ? 128 : 168)
+__global__ void __maxnreg__(128)
     norm_kernel(NormShape shape, Band band, const __grid_constant__ Matrices<1> input, const BF16* gains,
                 const BF16* biases, ScaledRows<Out> out) {
     // Only a lone block gains by this. Many would queue for the same lines of the cache.
@@ -184,12 +184,14 @@ __global__ void __maxnreg__(plain&& packs < 4 ? 168 : 255)
     if (!plain) leave_part(1, dbias), leave_part(2, dx_sums);
 }
 
-// Starts as many blocks as the card holds at once, and returns their number. They are small, so that some
-// compute while others wait at a barrier or write their band of `out`'s twin.
+// Blocks are small, so that some compute while others wait at a barrier or write their band of a twin.
+constexpr int usual_threads = 128;
+
+// Starts as many blocks as the card holds at once, and returns their number.
 template <class Kernel, class... Arguments>
-int launch_walk(const Queue& queue, Kernel kernel, int queue_bytes, const NormShape& shape, Tensor out,
-                const Arguments&... arguments) {
-    constexpr int threads = 128, tallest_band = 32;
+int launch_walk(const Queue& queue, Kernel kernel, int threads, int queue_bytes, const NormShape& shape,
+                Tensor out, const Arguments&... arguments) {
+    constexpr int tallest_band = 32;
     constexpr int widest_band = 2048;  // a wider one outgrows Ada's shared memory
     dim3 block = RowLayout(shape.width).block;
     block.y = std::max(1u, threads / block.x);
@@ -219,10 +221,13 @@ void with_packs(int64_t width, const Work& work) {
 void launch(const Queue& queue, const Norm& op) {
     if (op.x.rows == 0) return;
     require_packs(op.x, op.gain, op.bias, op.out);
+    // Shared memory holds few wide bands, so those need larger blocks to keep a multiprocessor busy.
+    const bool wide_bands = op.out.twin() && RowLayout(op.x.cols).block.x > warp_lanes;
+    const int threads = wide_bands ? block_threads : usual_threads;
     with_packs(op.x.cols, [&]<int packs>() {
         const auto run = [&](auto kernel) {
-            launch_walk(queue, kernel, ForwardQueue<packs>::thread_bytes, op, op.out, Matrices<1>{op.x},
-                        op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
+            launch_walk(queue, kernel, threads, ForwardQueue<packs>::thread_bytes, op, op.out,
+                        Matrices<1>{op.x}, op.gain.as<BF16>(), op.bias.as<BF16>(), op.out);
         };
         is_fp8(op.out.type) ? run(norm_kernel<packs, E4M3>) : run(norm_kernel<packs, BF16>);
     });
@@ -233,10 +238,11 @@ void launch(const Queue& queue, const NormBackward& op) {
     require_packs(op.x, op.gain, op.dout, op.dresidual, op.dx, op.dx_fp8);
     const bool plain = op.kind == NormKind::rms && !op.dbias && !op.dx_sums;
     with_packs(op.x.cols, [&]<int packs>() {
-        const int blocks = launch_walk(
-            queue, plain ? norm_backward_kernel<packs, true> : norm_backward_kernel<packs, false>,
-            BackwardQueue<packs>::thread_bytes, op, op.dx_fp8, Matrices<3>{op.x, op.dout, op.dresidual},
-            op.gain.as<BF16>(), op.dx, op.dx_fp8, static_cast<float*>(queue.workspace));
+        const int blocks =
+            launch_walk(queue, plain ? norm_backward_kernel<packs, true> : norm_backward_kernel<packs, false>,
+                        usual_threads, BackwardQueue<packs>::thread_bytes, op, op.dx_fp8,
+                        Matrices<3>{op.x, op.dout, op.dresidual}, op.gain.as<BF16>(), op.dx, op.dx_fp8,
+                        static_cast<float*>(queue.workspace));
         add_parts(queue, blocks, op.x.cols,
                   {op.dgain.as<float>(), op.dbias.as<float>(), op.dx_sums.as<float>()});
     });

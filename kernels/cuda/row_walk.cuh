@@ -121,13 +121,14 @@ public:
         float4* const parts = by_warp[turn_ ^= 1] + threadIdx.y * warps;
         if (lane_index() == 0) parts[threadIdx.x / warp_lanes] = {values...};
         __syncthreads();
-        ((values = 0), ...);
-#pragma unroll 1
-        for (int warp = 0; warp < warps; ++warp) {
-            const float4 part = parts[warp];
+        const auto add = [&](float4 part) {
             const float each[] = {part.x, part.y, part.z, part.w}, *next = each;
             ((values += *next++), ...);
-        }
+        };
+        ((values = -0.0f), ...);
+        add(parts[0]), add(parts[1]);
+#pragma unroll 1
+        for (int warp = 2; warp < warps; ++warp) add(parts[warp]);
     }
 
 private:
