@@ -109,6 +109,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
         CASE(name + "_only_dv", attention(t, 2, 129, {4, 2, size}, fp8 | only_dv | documents));
     }
     CASE("attention_fp8_head8", attention(t, 2, 63, {4, 2, 8}, fp8));
+    CASE("attention_fp8_wide_groups", attention(t, 1, 130, {14, 2, 64}, fp8));  // in two passes on Hopper too
     CASE("attention_fp8_large", attention(t, 4, 1024, {12, 12, 64}, fp8));
     add_fp8_range_cases(cases, "attention_fp8", [](Trial& t) { attention(t, 1, 70, {2, 1, 64}, fp8); });
 
@@ -212,6 +213,8 @@ std::vector<OpCase> op_cases() {
     }
     CASE("attention_25_heads", attention(t, 1, 70, {25, 25, 64}, 0));
     CASE("attention_large_many_sequences", attention(t, 150, 40, {4, 4, 32}, 0));
+    // More heads than Hopper's workspace has sums for, so that they are used again.
+    CASE("attention_large_many_heads", attention(t, 48, 130, {12, 12, 8}, documents));
     CASE("attention_large_offsets", huge_attention(t));
 
     CASE("cached_attention_first_token", cached_attention(t, 1, 0, {3, 3, 64}));

@@ -1,4 +1,6 @@
 // Chooses each attention pass's engine and tile shape. Heads narrower than 64 or 128 are padded with zeros.
+#include <algorithm>
+
 #include "kernels/cuda/attention_hopper.cuh"
 #include "kernels/cuda/attention_portable.cuh"
 
@@ -10,10 +12,7 @@ using Launcher = void (*)(const Queue&, const Problem&, const Matrices&);
 struct Launchers {
     Launcher hopper[2], portable[2];
 
-    void operator()(const Queue& queue, Problem p, Matrices matrices) const {
-        for (int i = 0; i < 2; ++i) {
-            if (is_fp8(matrices.outputs[i].type)) std::swap(matrices.outputs[i], p.fp8_outputs[i]);
-        }
+    void operator()(const Queue& queue, const Problem& p, const Matrices& matrices) const {
         (queue.hopper ? hopper : portable)[p.head_size > 64](queue, p, matrices);
     }
 };
@@ -29,6 +28,19 @@ constexpr Launchers key_value_pass{
     {launch_hopper<KeyValueGradient, 64, 2, 128>, launch_hopper<KeyValueGradient, 128, 2, 64>},
     {launch_portable<KeyValueGradient, 64, 64>, launch_portable<KeyValueGradient, 128, 32>}};
 
+constexpr Launcher single_pass = launch_hopper<AllGradients, 64, 2, 64>;
+
+// One warp for 16 rows of a head. The last rows come first: they are the likeliest to be in the cache, and
+// the first rows will be the first to be needed again.
+static __global__ void __launch_bounds__(block_threads) deltas_kernel(const __grid_constant__ Problem p) {
+    await_earlier_kernels();
+    const unsigned warp = (gridDim.x - 1 - blockIdx.x) * (block_threads / warp_lanes) + warp_index();
+    const unsigned strip = warp / p.heads, strips = p.padded_length / warp_rows;
+    float deltas[2];
+    take_deltas<piece_cols>(p, {int(strip / strips), int(warp % p.heads), int(strip % strips * warp_rows)},
+                            deltas);
+}
+
 static Problem describe_problem(const Attention& op) {
     require(op.head_size % 8 == 0 && op.head_size <= 128, "internal error: attention cannot take heads of ",
             op.head_size);
@@ -43,16 +55,52 @@ static Problem describe_problem(const Attention& op) {
             .log_sums = op.log_sums.as<float>()};
 }
 
+// The elements of one head, as the kernels pad it.
+static int64_t head_elements(const Problem& p) { return p.padded_length * round_up(p.head_size, panel_cols); }
+
+// As many resident heads as keep their two streamed matrices, of `streamed_heads` each, well within Hopper's
+// cache, but enough to fill the card. Other cards may have a tenth of that cache.
+static int wave_of(const Queue& queue, const Problem& p, int streamed_heads) {
+    if (!queue.hopper) return 1;
+    constexpr int64_t wave_bytes = 16 << 20, typical_block_rows = 128;
+    const int64_t cached = wave_bytes / (2 * streamed_heads * head_elements(p) * sizeof(BF16));
+    return std::max<int64_t>({1, cached, queue.multiprocessors * typical_block_rows / p.padded_length});
+}
+
+static Problem with_gradients(Problem p, std::initializer_list<Tensor> gradients) {
+    int nth = 0;
+    for (const Tensor& gradient : gradients)
+        (is_fp8(gradient.type) ? p.fp8_outputs : p.outputs)[nth++] = gradient;
+    return p;
+}
+
 void launch(const Queue& queue, const Attention& op) {
     Problem p = describe_problem(op);
-    p.fp8_outputs[0] = op.out_fp8;
-    forward_pass(queue, p, {{op.q}, {op.k, op.v}, {op.out}});
+    p.outputs[0] = op.out, p.fp8_outputs[0] = op.out_fp8;
+    p.wave = wave_of(queue, p, 1);
+    forward_pass(queue, p, {{op.q}, {op.k, op.v}});
 }
 
 void launch(const Queue& queue, const AttentionBackward& op) {
     const Attention& forward = op.forward;
+    const Matrices by_queries{{forward.q, op.dout}, {forward.k, forward.v}};
+    const Matrices by_keys{{forward.k, forward.v}, {forward.q, op.dout}};
     Problem p = describe_problem(forward);
     p.deltas = op.deltas.as<float>(), p.out = forward.out, p.dout = op.dout;
-    query_pass(queue, p, {{forward.q, op.dout}, {forward.k, forward.v}, {op.dq}});
-    key_value_pass(queue, p, {{forward.k, forward.v}, {forward.q, op.dout}, {op.dk, op.dv}});
+    p.wave = wave_of(queue, p, p.group);
+
+    // One pass is the faster only where the workspace holds the sums of two waves, and of many heads.
+    static_assert(Queue::workspace_bytes / piece_bytes < Queue::counter_count);
+    const int slots = Queue::workspace_bytes / (p.group * head_elements(p) * sizeof(float));
+    if (queue.hopper && p.head_size <= piece_cols && slots >= std::max(2 * p.wave, 32)) {
+        p.sums = {static_cast<float*>(queue.workspace), queue.counters + 1, slots};
+        constexpr int block_rows = block_threads / warp_lanes * warp_rows;
+        launch_overlapped(deltas_kernel, p.sequences * p.heads * (p.padded_length / block_rows),
+                          block_threads, 0, queue, p);
+        return single_pass(queue, with_gradients(p, {op.dk, op.dv, op.dq}), by_keys);
+    }
+    Problem queries = with_gradients(p, {op.dq});
+    queries.wave = wave_of(queue, p, 1);
+    query_pass(queue, queries, by_queries);
+    key_value_pass(queue, with_gradients(p, {op.dk, op.dv}), by_keys);
 }

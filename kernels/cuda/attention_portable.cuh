@@ -24,41 +24,41 @@ template <class Pass, int HeadSize, int StepTokens>
 class PortableEngine {
 public:
     static constexpr int head_size = HeadSize, step_tokens = StepTokens;
+    static constexpr bool relays = false;
 
     struct Shared {
         BF16 resident[Pass::resident_tiles][warpgroup_rows * HeadSize];
         BF16 streamed[2][2][StepTokens * HeadSize];
         float statistics[2][2][StepTokens];
+        Scalings scalings;
     };
     static_assert(sizeof(Shared) <= 99 << 10);
-
-    Largest largest;
 
     __device__ PortableEngine(const Problem& p, const Matrices& matrices)
         : p_(p),
           matrices_(matrices),
           place_(Pass::place(p, warpgroup_rows, blockIdx.x)),
-          tokens_(Pass::visible(p, place_, warpgroup_rows, StepTokens)),
-          heads_(Pass::streamed_heads(p, place_.head)) {}
+          tokens_(Pass::visible(p, place_, warpgroup_rows, StepTokens)) {}
 
     __device__ void run() {
 #pragma unroll
         for (int tile = 0; tile < Pass::resident_tiles; ++tile) {
             load_tile<warpgroup_rows>(shared_.resident[tile], matrices_.resident[tile], place_);
         }
-        load_step({place_.sequence, heads_.begin, tokens_.begin}, 0);
+        load_step(Pass::streamed(p_, place_, tokens_.begin, 0), 0);
+        shared_.scalings.load(p_);
         await_copies();
         Pass::run(*this, p_, {place_.sequence, place_.head, place_.row + own_row()});
-        largest.report(p_);
+        shared_.scalings.report(p_);
     }
 
     template <class Body>
     __device__ void for_each_step(Body body) {
-        Place next{place_.sequence, heads_.begin, tokens_.begin};
-        for (int stage = 0; next.head < heads_.end; stage ^= 1) {
-            const int first = next.row;
-            if ((next.row += StepTokens) >= tokens_.end) next.row = tokens_.begin, ++next.head;
-            if (next.head < heads_.end) load_step(next, stage ^ 1);
+        const int heads = Pass::streamed_heads(p_);
+        for (int stage = 0, next = tokens_.begin, nth = 0; nth < heads; stage ^= 1) {
+            const int first = next;
+            if ((next += StepTokens) >= tokens_.end) next = tokens_.begin, ++nth;
+            if (nth < heads) load_step(Pass::streamed(p_, place_, next, nth), stage ^ 1);
 
             const auto& tiles = shared_.streamed[stage];
             const auto& statistics = shared_.statistics[stage];
@@ -100,15 +100,10 @@ public:
     }
 
     __device__ void store(int output, const uint32_t (&pairs)[HeadSize / 4]) const {
-#pragma unroll
-        for (int i = 0; i < HeadSize / 4; ++i) {
-            const Place at{place_.sequence, place_.head,
-                           place_.row + own_row() + fragment_row(row_half(2 * i))};
-            const int col = fragment_col(2 * i) + thread_col();
-            if (at.row >= p_.length || col >= p_.head_size) continue;
-            *reinterpret_cast<uint32_t*>(p_.row_of(matrices_.outputs[output], at) + col) = pairs[i];
-        }
+        store_pairs(p_, p_.outputs[output], {place_.sequence, place_.head, place_.row + own_row()}, pairs);
     }
+
+    __device__ Scaling& scaling(int output) const { return shared_.scalings.of[output]; }
 
     // These products are synchronous.
     template <int Pending, class... Results>
@@ -147,7 +142,7 @@ private:
     const Problem& p_;
     const Matrices& matrices_;
     const Place place_;
-    const Span tokens_, heads_;
+    const Span tokens_;
 };
 
 template <class Engine>
