@@ -55,16 +55,14 @@ int main(int argc, char** argv) try {
     std::vector<MuonMatrix> matrices;
     for (const Parameter& parameter : table.parameters)
         for (int64_t first = parameter.offset;
-             const Parameter::Projection& projection : parameter.projections)
-            for (int64_t head = 0, heads = std::getenv("TUNE_HEADS") ? projection.heads : 1; head < heads;
-                 ++head) {
-                const int64_t rows = projection.rows / heads;
-                const auto part = [&](Tensor flat) {
-                    return flat.col_range(first, rows * parameter.cols).reshaped(rows, parameter.cols);
-                };
-                matrices.push_back({part(gradients), part(master), part(mean), part(weights)});
-                first += rows * parameter.cols;
-            }
+             const Parameter::Projection& projection : parameter.projections) {
+            const int64_t size = projection.rows * projection.cols;
+            const auto part = [&](Tensor flat) {
+                return flat.col_range(first, size).reshaped(projection.rows, projection.cols);
+            };
+            matrices.push_back({part(gradients), part(master), part(mean), part(weights)});
+            first += size;
+        }
 
     const MuonUpdate update{0.02f, 0.95f, 0, squared_norm, 1};
     std::cout << milliseconds(*backend, [&] { update.apply(*backend, arena, matrices); }) << " ms for "

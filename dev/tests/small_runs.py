@@ -26,10 +26,10 @@ def write_config(path, **changes):
 
 
 def small_run(folder, device="cpu", rows=64):
-    """The flags for steps of seven rows, which neither two nor three ranks divide."""
+    """The flags for AdamW steps of seven rows, which neither two nor three ranks divide."""
     config = write_config(folder / "config.json")
     shard = write_shard(folder / "train.bin", tokens(rows * SEQ + 1))
-    return ["--model", config, "--train", shard, f"--device {device} -d {7 * SEQ} -v 0"]
+    return ["--model", config, "--train", shard, f"--device {device} --optimizer adamw -d {7 * SEQ} -v 0"]
 
 
 def column(out, name="loss"):

@@ -75,7 +75,7 @@ def train_in_pytorch(model, rows, recipe):
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), recipe["clip"]) > recipe["clip"]
         adamw.step()
-        momentum = 0.85 + (recipe["momentum"] - 0.85) * min(1, step / (0.4 * STEPS))
+        momentum = recipe["momentum"] - 0.1 * (1 - step / 300)
         for name, mean in means.items():
             tensors = (named[name].data, named[name].grad, mean)
             for views in zip(*(projections(name, tensor) for tensor in tensors), strict=True):

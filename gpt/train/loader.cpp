@@ -1,7 +1,5 @@
 #include "gpt/train/loader.h"
 
-#include "gpt/train/tuning.h"
-
 Loader::Loader(const Dataset& data, const Recipe& recipe, const Plan& plan, const Ranks& ranks,
                int64_t first_step)
     : data_(data),
@@ -25,29 +23,14 @@ void Loader::read_ahead() {
 
 // A step's rows depend on the recipe alone. They are dealt out as evenly as they go.
 StepData Loader::read(int64_t step) const {
-    const int64_t count = recipe_.rows_in(step), parts = ranks_ * micro_batches_;
-    int64_t first = (step - 1) * count;
-    if (recipe_.rows_in(1) < recipe_.step_rows())
-        for (int64_t earlier = 1; earlier < step; ++earlier) first += recipe_.rows_in(earlier) - count;
-    const std::vector<int64_t> rows = data_.shuffled_rows(recipe_.seed, first, count);
+    const int64_t count = recipe_.step_rows(), parts = ranks_ * micro_batches_;
+    const std::vector<int64_t> rows = data_.shuffled_rows(recipe_.seed, (step - 1) * count, count);
     StepData data{.targets = data_.count_targets(rows)};
     for (int64_t part = rank_ * micro_batches_; part < (rank_ + 1) * micro_batches_; ++part) {
         std::vector<int64_t> mine(rows.begin() + count * part / parts,
                                   rows.begin() + count * (part + 1) / parts);
         if (mine.empty()) mine.push_back(no_row);  // every rank must take part in every pass's collectives
         data.micro_batches.push_back(data_.batch(mine));
-        if (double(step) < tuning("SHORT", 0) * double(recipe_.steps)) {
-            const auto split = int64_t(tuning("SPLIT", 4));
-            const Batch many =
-                data_.batch(data_.shuffled_rows(recipe_.seed + 99, first * split, count * split));
-            Batch& batch = data.micro_batches.back();
-            batch.rows *= split, batch.length /= split;
-            for (int64_t at = 0; at < batch.rows * batch.length; ++at) {
-                const int64_t from = at / batch.length * many.length + at % batch.length;
-                batch.inputs[at] = many.inputs[from], batch.targets[at] = many.targets[from];
-                batch.positions[at] = many.positions[from];
-            }
-        }
     }
     return data;
 }

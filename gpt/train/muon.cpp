@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "gpt/train/tuning.h"
-
 namespace {
 
 // A Newton-Schulz iteration maps each singular value x to linear x + cubic x^3 + quintic x^5.
@@ -13,20 +11,10 @@ struct Polynomial {
 
 // Each is the one that brings the range left by the last closest to one, as in "The Polar Express" (Amsel et
 // al., 2025), with 2% of room above for rounding. Together they take [0.003, 1] into [0.77, 1.23].
-std::vector<Polynomial> polynomials() {
-    if (tuning("NS", 4) == 5)
-        return {{7.5598f, -20.8383f, 14.7170f},
-                {4.0953f, -3.3128f, 0.6866f},
-                {4.0953f, -3.3128f, 0.6866f},
-                {3.3474f, -2.4861f, 0.5017f},
-                {2.3178f, -1.6379f, 0.3920f}};
-    if (tuning("NS", 4) == 3)
-        return {{7.5598f, -20.8383f, 14.7170f}, {3.7389f, -2.9178f, 0.5982f}, {2.6675f, -1.9189f, 0.4200f}};
-    return {{7.5598f, -20.8383f, 14.7170f},
-            {4.0953f, -3.3128f, 0.6866f},
-            {3.5965f, -2.7605f, 0.5630f},
-            {2.5207f, -1.8038f, 0.4084f}};
-}
+constexpr Polynomial polynomials[] = {{7.5598f, -20.8383f, 14.7170f},
+                                      {4.0953f, -3.3128f, 0.6866f},
+                                      {3.5965f, -2.7605f, 0.5630f},
+                                      {2.5207f, -1.8038f, 0.4084f}};
 
 // Of the matrices that go together. More would be no faster.
 constexpr int64_t most_elements = 40'000'000;
@@ -39,7 +27,7 @@ constexpr int64_t most_elements = 40'000'000;
 Tensor orthogonalize(Backend& backend, Arena& arena, Tensor x, int64_t count) {
     const bool tall = x.rows / count > x.cols;
     const auto [side, length] = std::minmax({x.rows / count, x.cols});
-    const bool in_pairs = length >= 2 * side && tuning("PAIRS", 1);
+    const bool in_pairs = length >= 2 * side;
 
     const auto square = [&, rows = side] { return arena.take(x.type, count * rows, rows); };
     const Tensor gram = square(), factor = square(), spare = in_pairs ? square() : Tensor{};
@@ -52,12 +40,12 @@ Tensor orthogonalize(Backend& backend, Arena& arena, Tensor x, int64_t count) {
     const auto evaluate = [&](const Polynomial& p, Tensor out) {
         backend.run(StackedMatmul{count, gram, transposed(gram), out, p.quintic, gram, p.cubic, p.linear});
     };
-    const std::vector<Polynomial> polynomials = ::polynomials();
-    for (auto polynomial = polynomials.begin(); polynomial != polynomials.end(); std::swap(x, next)) {
+    for (const Polynomial* polynomial = polynomials; polynomial != std::end(polynomials);
+         std::swap(x, next)) {
         backend.run(StackedMatmul{count, {x, tall}, {x, !tall}, gram});
         evaluate(*polynomial++, factor);
         Tensor whole = factor;
-        if (in_pairs && (polynomials.end() - polynomial) % 2) {
+        if (in_pairs && (std::end(polynomials) - polynomial) % 2) {
             multiply(factor, gram, spare);
             multiply(spare, factor, gram);
             evaluate(*polynomial++, spare);
@@ -78,10 +66,7 @@ void MuonUpdate::apply(Backend& backend, Arena& arena, const std::vector<MuonMat
     for (const auto& [shape, alike] : by_shape) {
         const auto [rows, cols] = shape;
         // Whatever the shape, outputs then change by about `lr` times the size of the inputs.
-        const float rate = lr * std::sqrt(std::max(1.0f, float(rows) / float(cols))) *
-                           float(rows < cols   ? tuning("WIDE", 1)
-                                 : rows > cols ? tuning("TALL", 1)
-                                               : 1);
+        const float rate = lr * std::sqrt(std::max(1.0f, float(rows) / float(cols)));
         const int64_t most = std::clamp<int64_t>(most_elements / (rows * cols), 1, most_muon_matrices);
         const int64_t total = std::ssize(alike), turns = ceil_div(total, most);
         for (int64_t turn = 0; turn < turns; ++turn) {

@@ -5,26 +5,15 @@
 
 #include "gpt/model/idle_backend.h"
 #include "gpt/train/muon.h"
-#include "gpt/train/tuning.h"
 
 namespace {
 
-// Each attention head's rows are a matrix of their own.
-std::vector<MuonMatrix> matrices_of(const Piece& piece, Tensor gradients, const State& state,
-                                    float residual_rate = 1) {
-    const int64_t heads = tuning("HEADS", 0) ? piece.matrix.heads : 1;
-    const int64_t rows = piece.matrix.rows / heads, cols = piece.matrix.cols;
-    std::vector<MuonMatrix> matrices;
-    for (int64_t head = 0; head < heads; ++head) {
-        const auto part = [&](Tensor flat) {
-            return flat.col_range(head * rows * cols, rows * cols).reshaped(rows, cols);
-        };
-        matrices.push_back({part(gradients), part(state[0]), part(state[1]), part(piece.weights),
-                            piece.matrix.residual    ? residual_rate
-                            : piece.matrix.heads > 1 ? float(tuning("QKV", 1))
-                                                     : 1});
-    }
-    return matrices;
+MuonMatrix matrix_of(const Piece& piece, Tensor gradients, const State& state, float residual_rate) {
+    const auto shaped = [&, rows = piece.matrix.rows, cols = piece.matrix.cols](Tensor flat) {
+        return flat.col_range(0, rows * cols).reshaped(rows, cols);
+    };
+    return {shaped(gradients), shaped(state[0]), shaped(state[1]), shaped(piece.weights),
+            piece.matrix.residual ? residual_rate : 1};
 }
 
 // What Muon takes to update any one matrix alone.
@@ -33,7 +22,7 @@ int64_t muon_scratch_bytes(const Layout& layout) {
     Arena counting;
     for (const Piece& piece : layout.pieces | std::views::join)
         if (piece.is_matrix() && piece.share.size)
-            MuonUpdate{}.apply(idle, counting, matrices_of(piece, piece.gradients, piece.state));
+            MuonUpdate{}.apply(idle, counting, {matrix_of(piece, piece.gradients, piece.state, 1)});
     return counting.peak();
 }
 
@@ -94,8 +83,7 @@ void Optimizer::update_matrices() {
     std::vector<MuonMatrix> matrices;
     for (const Piece& piece : layout_.pieces | std::views::join)
         if (piece.is_matrix() && piece.share.size)
-            std::ranges::copy(matrices_of(piece, piece.gradients, piece.state, settings_.residual_rate),
-                              std::back_inserter(matrices));
+            matrices.push_back(matrix_of(piece, piece.gradients, piece.state, settings_.residual_rate));
     muon(arena_, matrices);
 }
 
@@ -137,7 +125,7 @@ void Optimizer::stream_through_device(const Piece& piece) {
     }
     if (piece.is_matrix()) {
         machine_.order(Stream::upload, Stream::compute);
-        muon(berth_scratch_, matrices_of(piece, gradients, state, settings_.residual_rate));
+        muon(berth_scratch_, {matrix_of(piece, gradients, state, settings_.residual_rate)});
     } else {
         adamw(device, Stream::upload, piece, gradients, state, piece.share_of(piece.weights));
     }
@@ -166,11 +154,6 @@ void Optimizer::adamw(Backend& backend, Stream stream, const Piece& piece, Tenso
         AdamWSettings settings = settings_.adamw;
         settings.lr *= rate;
         if (!decays) settings.weight_decay = 0;
-        if (muon_ && first == 0 && count > 100000) {
-            settings.beta2 = float(tuning(head ? "HEAD_B2" : "EMBED_B2", settings.beta2));
-            settings.epsilon = float(tuning(head ? "HEAD_EPS" : "EMBED_EPS", settings.epsilon));
-            settings.weight_decay = float(tuning(head ? "HEAD_WD" : "EMBED_WD", 0));
-        }
         backend.run(AdamW{settings, earlier_updates_, squared_norm, clip_, part(gradients), part(state[0]),
                           part(state[1]), part(state[2]), part(weights)},
                     stream);

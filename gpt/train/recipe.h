@@ -12,12 +12,12 @@ struct Recipe {
     int64_t warmup = 0;
     double lr = 0, final_lr = 0, weight_decay = 0, clip = 0, beta1 = 0, beta2 = 0;
     std::string optimizer = "adamw";
-    double momentum = 0, embedding_rate = 1, head_rate = 1, vector_rate = 1,
-           residual_rate = 1;  // see UpdateSettings
+
+    // No flag sets these: see UpdateSettings.
+    double momentum = 0, embedding_rate = 1, head_rate = 1, vector_rate = 1, residual_rate = 1;
 
     bool muon() const { return optimizer == "muon"; }
     int64_t step_rows() const { return step_tokens / seq; }
-    int64_t rows_in(int64_t step) const;
     UpdateSettings update(int64_t step) const;  // steps count from 1
     FlatValues starting_values(const ModelSource& model) const;
 

@@ -42,7 +42,7 @@ struct Matrices {
 
 // Leaves each block's sum of squares in `squares`.
 __global__ void momentum_kernel(const __grid_constant__ Matrices matrices, float momentum,
-                                const float* squared_norm, float clip, float* squares, int tricks) {
+                                const float* squared_norm, float clip, float* squares) {
     await_earlier_kernels();
     const float norm = sqrtf(*squared_norm);
     if (!isfinite(norm)) return;
@@ -59,16 +59,6 @@ __global__ void momentum_kernel(const __grid_constant__ Matrices matrices, float
         store(own.mean + at, mean);
         store(matrices.direction() + at, direction);
     });
-    if (tricks & 1) {
-        const float factor = inverse_length(warp_sum(sum));
-        matrices.for_packs([&](int64_t at) {
-            Floats direction = load(matrices.direction() + at);
-#pragma unroll
-            for (int i = 0; i < pack_size; ++i) direction[i] *= factor;
-            store(matrices.direction() + at, direction);
-        });
-        sum = sum * factor * factor;
-    }
     sum_over_x(sum);
     if (threadIdx.x == 0) squares[blockIdx.y * gridDim.x + blockIdx.x] = sum;
 }
@@ -89,27 +79,16 @@ __global__ void normalize_kernel(const __grid_constant__ Matrices matrices, cons
 }
 
 __global__ void descend_kernel(const __grid_constant__ Matrices matrices, float rate, float kept,
-                               const float* squared_norm, int tricks) {
+                               const float* squared_norm) {
     await_earlier_kernels();
     if (!isfinite(*squared_norm)) return;
     const auto own = matrices.each[blockIdx.y];
     rate *= own.rate;
-    if (tricks & 2) {
-        float sum = 0;
-        matrices.for_packs([&](int64_t at) {
-            const Floats direction = load(matrices.direction() + at);
-#pragma unroll
-            for (int i = 0; i < pack_size; ++i) sum += direction[i] * direction[i];
-        });
-        rate *= inverse_length(warp_sum(sum)) * sqrtf(fminf(1, float(matrices.cols) / matrices.rows));
-    }
     matrices.for_packs([&](int64_t at) {
         const Floats direction = load(matrices.direction() + at);
         Floats master = load(own.master + at);
 #pragma unroll
-        for (int i = 0; i < pack_size; ++i)
-            master[i] =
-                (tricks & 4 && master[i] * direction[i] < 0 ? 1 : kept) * master[i] - rate * direction[i];
+        for (int i = 0; i < pack_size; ++i) master[i] = kept * master[i] - rate * direction[i];
         store(own.master + at, master);
         store(own.weights + at, master);
     });
@@ -123,8 +102,6 @@ __global__ void diagonal_kernel(BF16* stack, int rows, int cols, float addend) {
     element = BF16(float(element) + addend);
 }
 
-int tricks() { return std::getenv("TUNE_TRICKS") ? std::atoi(std::getenv("TUNE_TRICKS")) : 0; }
-
 }  // namespace
 
 void launch(const Queue& queue, const Momentum& op) {
@@ -132,7 +109,7 @@ void launch(const Queue& queue, const Momentum& op) {
     const dim3 grid = matrices.grid(op.matrices.size());
     auto* squares = static_cast<float*>(queue.workspace);
     launch_overlapped(momentum_kernel, grid, block_threads, 0, queue, matrices, op.momentum,
-                      op.squared_norm.as<float>(), op.clip, squares, tricks());
+                      op.squared_norm.as<float>(), op.clip, squares);
     launch_overlapped(normalize_kernel, grid, block_threads, 0, queue, matrices, squares);
 }
 
@@ -146,5 +123,5 @@ void launch(const Queue& queue, const StackedMatmul& op) {
 void launch(const Queue& queue, const Descend& op) {
     const Matrices matrices(op.matrices, op.directions);
     launch_overlapped(descend_kernel, matrices.grid(op.matrices.size()), block_threads, 0, queue, matrices,
-                      op.rate, op.kept, op.squared_norm.as<float>(), tricks());
+                      op.rate, op.kept, op.squared_norm.as<float>());
 }
