@@ -149,3 +149,33 @@ def test_resumes_to_the_same_bits_with_no_variance_for_the_matrices(tmp_path, de
     assert means.keys() - variances.keys() == {
         f"blocks.{layer}.{name}.weight" for layer in range(4) for name in ("qkv", "out", "up", "down")
     }
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--model qwen3-160m", "muon"),
+        ("--model qwen3-160m --lr 6e-4", "adamw"),
+        ("--model qwen3-160m --lr 0.02 --optimizer muon", "muon"),
+        ("--model gpt2-1.5b", "adamw"),
+    ],
+)
+def test_is_the_default_for_a_small_new_model_unless_a_rate_is_given(flags, expected):
+    stderr = train_gpt(flags, f"--device cpu --dry-run -t {SEQ} -b 1").stderr
+    assert f"--optimizer {expected} " in stderr
+
+
+def test_the_defaults_learn_faster_than_adamws_and_fine_tune_gently(tmp_path):
+    flags = [*small_run(tmp_path), "-x 40 -n 0"]
+    for optimizer in ("adamw", "muon"):
+        train_gpt(*flags, f"--optimizer {optimizer} --out", tmp_path / optimizer)
+    last = {optimizer: sum(column(tmp_path / optimizer)[-5:]) / 5 for optimizer in ("adamw", "muon")}
+    assert last["muon"] < last["adamw"] - 0.3
+
+    def distance_tuned(optimizer):
+        out = tmp_path / f"tuned with {optimizer}"
+        train_gpt(*flags, "--model", tmp_path / "adamw/model", f"-x 10 --optimizer {optimizer} --out", out)
+        before, after = (load_file(folder / "model/model.safetensors") for folder in (tmp_path / "adamw", out))
+        return sum((after[name] - before[name]).square().sum() for name in before).sqrt()
+
+    assert 0.2 < distance_tuned("muon") / distance_tuned("adamw") < 2
