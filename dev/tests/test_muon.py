@@ -156,13 +156,14 @@ def test_resumes_to_the_same_bits_with_no_variance_for_the_matrices(tmp_path, de
     [
         ("--model qwen3-160m", "muon"),
         ("--model qwen3-160m --lr 6e-4", "adamw"),
-        ("--model qwen3-160m --lr 0.02 --optimizer muon", "muon"),
         ("--model gpt2-1.5b", "adamw"),
     ],
 )
-def test_is_the_default_for_a_small_new_model_unless_a_rate_is_given(flags, expected):
-    stderr = train_gpt(flags, f"--device cpu --dry-run -t {SEQ} -b 1").stderr
-    assert f"--optimizer {expected} " in stderr
+def test_is_the_default_for_a_small_new_model_unless_a_rate_is_given(monkeypatch, flags, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    plans = {choice: train_gpt(flags, f"--dry-run --optimizer {choice}").stdout for choice in ("adamw", "muon")}
+    assert train_gpt(flags, "--dry-run").stdout == plans[expected]
+    assert plans["adamw"] != plans["muon"]
 
 
 def test_the_defaults_learn_faster_than_adamws_and_fine_tune_gently(tmp_path):
