@@ -124,7 +124,7 @@ struct Rig {
     StepResult step(float clip = 0.5f, int64_t dilution = 1) {
         StepData data{.targets = plan.micro_batches * 64 * dilution};
         for (int i = 0; i < plan.micro_batches; ++i) data.micro_batches.push_back(random_batch(random));
-        return trainer.step(data, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, clip);
+        return trainer.step(data, {{1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}}, clip);
     }
 
     std::vector<float> state(size_t kind) {
@@ -270,7 +270,7 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteLeavesNoTrace) {
             Batch batch = random_batch(on.random = std::mt19937(token));
             std::ranges::replace(batch.inputs, 0, 1);
             batch.inputs[5] = token;
-            return on.trainer.step({{batch}, 64}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).finite();
+            return on.trainer.step({{batch}, 64}, {{1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}}, 1).finite();
         };
         for (Rig* each : {&rig, &reference}) each->trainer.optimizer().load({poisoned}, 0);
 
@@ -289,7 +289,7 @@ TEST_P(TrainerTest, AStepWithoutTargetsChangesNothing) {
     const std::vector<float> before = rig.state(0);
     Batch batch = random_batch(rig.random);
     std::ranges::fill(batch.targets, masked_target);
-    EXPECT_EQ(rig.trainer.step({{batch}, 0}, {1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}, 1).loss, 0);
+    EXPECT_EQ(rig.trainer.step({{batch}, 0}, {{1e-3f, 0.9f, 0.95f, 1e-8f, 0.1f}}, 1).loss, 0);
     EXPECT_EQ(rig.trainer.optimizer().updates(), 1);
     EXPECT_TRUE(rig.state(0) == before);
 }
