@@ -11,7 +11,7 @@ text=$1 out=$2 root=$(dirname "$0")/..
 [[ -n ${TRAIN_GPT:-} ]] || make --no-print-directory -C "$root" binary >&2
 train_gpt=${TRAIN_GPT:-$root/train_gpt}
 
-"$train_gpt" --model qwen3-160m --tokenizer bytes --train "$text" --out "$out" --resume "${@:3}"
+"$train_gpt" --model qwen3-124m --tokenizer bytes --train "$text" --out "$out" --resume "${@:3}"
 [[ -d $out/model ]] || exit 0 # it was stopped, and has said so
 
 for seed in 1 2 3; do

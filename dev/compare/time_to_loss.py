@@ -1,4 +1,4 @@
-"""Trains qwen3-160m from random weights, and reports its loss, its seconds and what the process takes beyond them.
+"""Trains qwen3-124m from random weights, and reports its loss, its seconds and what the process takes beyond them.
 
     python dev/compare/time_to_loss.py --corpus corpus --out speedrun    # writes time_to_loss.json and .png
     python dev/compare/time_to_loss.py --out speedrun                    # only reports and plots again
@@ -18,13 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-SEQ, VAL_BATCH, CURVE_POINTS = 1024, 32, 6
+SEQ, STEP_ROWS, VAL_BATCH, CURVE_POINTS = 1024, 20, 32, 6
 AGREEMENT = 0.005  # between our loss and transformers'
 
 # Seconds and validation loss on the corpus of docs/pretraining.md, on an H200.
 PEERS = {
     "nanochat": (51.9, 1.905),
-    "this shape with Muon, in PyTorch": (47.6, 1.903),
+    "qwen3-160m with Muon, in PyTorch": (47.6, 1.903),
     "llm.c, GPT-2 124M": (114, 3.752),
 }
 Run = dict[str, Any]
@@ -47,7 +47,8 @@ def train(args: argparse.Namespace, precision: str, seed: int, folder: Path, fla
     began = time.monotonic()
     train_gpt(
         args,
-        *("--model", "qwen3-160m", "--train", args.corpus / "train.bin", "--out", folder, "--steps", args.steps),
+        *("--model", "qwen3-124m", "--train", args.corpus / "train.bin", "--out", folder, "--steps", args.steps),
+        *("--optimizer", "muon", "--step-tokens", STEP_ROWS * SEQ, "--short-steps", round(0.3 * args.steps)),
         *("--precision", precision, "--seed", seed, "--recompute", "none", "--checkpoint-every", 0),
         *(("-v", -(-args.steps // CURVE_POINTS), *validation_flags(args)) if draws_curve else ("-v", 0)),
         *flags,
@@ -133,7 +134,7 @@ def main() -> int:
     parser.add_argument("--corpus", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[2] / "train_gpt")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--val-rows", type=int, default=1792)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--precisions", nargs="+", default=["fp8", "bf16"])

@@ -16,7 +16,7 @@ TEST(Presets, HaveThePublishedSizes) {
         {"llama3.2-3b", 3'212'749'824},  {"llama3.1-8b", 8'030'261'248}, {"qwen2.5-0.5b", 494'032'768},
         {"qwen2.5-1.5b", 1'543'714'304}, {"qwen2.5-3b", 3'085'938'688},  {"qwen2.5-7b", 7'615'616'512},
         {"qwen3-0.6b", 596'049'920},     {"qwen3-1.7b", 1'720'574'976},  {"qwen3-4b", 4'022'468'096},
-        {"qwen3-8b", 8'190'735'360},     {"qwen3-160m", 162'151'680}};
+        {"qwen3-8b", 8'190'735'360},     {"qwen3-160m", 162'151'680},    {"qwen3-124m", 123'554'304}};
     for (const auto& [name, count] : counts)
         EXPECT_EQ(ParameterTable(*find_preset(name)).count(), count) << name;
 }

@@ -180,3 +180,21 @@ def test_the_defaults_learn_faster_than_adamws_and_fine_tune_gently(tmp_path):
         return sum((after[name] - before[name]).square().sum() for name in before).sqrt()
 
     assert 0.2 < distance_tuned("muon") / distance_tuned("adamw") < 2
+
+
+@pytest.mark.parametrize("plan", ["-b 2", "--ranks 2 -b 1"])
+def test_short_steps_train_on_the_first_quarter_of_four_times_the_rows(tmp_path, device, plan):
+    """Eight rows are one short step, whose loss is then that of their starts as rows of their own."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(CONFIGS["qwen3"], dtype=torch.float32).eval()
+    model.lm_head.weight.data *= 10  # so that tokens differ in their losses
+    model.save_pretrained(tmp_path / "start")
+    text = tokens(8 * 512 + 1)
+    flags = ["--model", tmp_path / "start", "--train", write_shard(tmp_path / "train.bin", text), f"--device {device}"]
+    train_gpt(*flags, plan, "-t 512 -d 1024 -x 2 -v 0 -n 0 --short-steps 1 --out", tmp_path / "run")
+
+    starts = torch.tensor(text).unfold(0, 128 + 1, 512)
+    expected = torch.nn.functional.cross_entropy(model(starts[:, :-1]).logits.flatten(0, 1), starts[:, 1:].flatten())
+    assert column(tmp_path / "run")[0] == pytest.approx(expected.item(), rel=ROUNDING[device])
+    assert column(tmp_path / "run", "targets") == [1024, 1024]
+    assert "a --seq that 512 divides" in refusal(*flags, "-t 256 --short-steps 1")

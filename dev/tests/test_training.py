@@ -106,7 +106,7 @@ def test_defaults_are_chosen_and_printed(tmp_path):
     def recipe(stderr):
         return re.search(r"^recipe: (.*)$", stderr, re.MULTILINE)[1]
 
-    assert "--optimizer muon --lr 0.035 " in recipe(scratch)
+    assert "--optimizer muon --lr 0.021 " in recipe(scratch)
     assert "--optimizer adamw --lr 0.0001 " in recipe(tuned.stderr)
     validations = read_log(tmp_path / "tuned", "val_loss")
     assert validations[0]["step"] == 0 and validations[-1]["val_loss"] < validations[0]["val_loss"]

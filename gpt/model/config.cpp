@@ -55,8 +55,8 @@ Config qwen(Family family, Shape shape, int64_t vocab = 151936) {
 }
 
 // Not a published model: GPT-2 124M's depth, width and vocabulary with Qwen3's block.
-Config qwen3_160m() {
-    Config config = shaped(Family::qwen3, 50257, 1024, {12, 768, 6, 6, 2048, false}, 50256, 50256);
+Config small_qwen3(bool tied) {
+    Config config = shaped(Family::qwen3, 50257, 1024, {12, 768, 6, 6, 2048, tied}, 50256, 50256);
     config.epsilon = 1e-6f;
     return config;
 }
@@ -80,7 +80,8 @@ std::vector<std::pair<std::string, Config>> presets() {
         {"qwen2.5-1.5b", qwen(Family::qwen2, {28, 1536, 12, 2, 8960, true})},
         {"qwen2.5-3b", qwen(Family::qwen2, {36, 2048, 16, 2, 11008, true})},
         {"qwen2.5-7b", qwen(Family::qwen2, {28, 3584, 28, 4, 18944, false}, 152064)},
-        {"qwen3-160m", qwen3_160m()},
+        {"qwen3-124m", small_qwen3(true)},
+        {"qwen3-160m", small_qwen3(false)},
         {"qwen3-0.6b", qwen(Family::qwen3, {28, 1024, 16, 8, 3072, true})},
         {"qwen3-1.7b", qwen(Family::qwen3, {28, 2048, 16, 8, 6144, true})},
         {"qwen3-4b", qwen(Family::qwen3, {36, 2560, 32, 8, 9728, true})},

@@ -80,9 +80,8 @@ Parameter describe(const Config& config, const Row& row, Tensor Module::*member,
     int64_t outputs = 0;
     for (const Row::Source& source : row.sources) {
         outputs += source.outputs;
-        const int64_t heads = row.module == &Modules::qkv ? source.outputs / config.head_size : 1;
         if (matrix && row.kind != Row::lookup)
-            parameter.projections.push_back({source.outputs, row.inputs, heads, row.kind == Row::residual});
+            parameter.projections.push_back({source.outputs, row.inputs, row.kind == Row::residual});
     }
     for (const auto [name, rows] : gpt2 ? std::vector<Row::Source>{{row.gpt2_name, outputs}} : row.sources) {
         std::vector<int64_t> shape = {rows};

@@ -35,7 +35,6 @@ struct Parameter {
     // One of the linear maps in a block's matrix, such as q, k or v.
     struct Projection {
         int64_t rows = 0, cols = 0;
-        int64_t heads = 1;      // equal runs of rows, which each serve one attention head alone
         bool residual = false;  // its outputs are added to the residual stream
     };
 

@@ -12,8 +12,8 @@ using nlohmann::json;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fp8State, bf16_sublayers, peaks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, seq, step_tokens, steps, seed, schedule, warmup, lr, final_lr,
-                                   weight_decay, clip, beta1, beta2, optimizer, momentum, embedding_rate,
-                                   head_rate, vector_rate, residual_rate)
+                                   weight_decay, clip, beta1, beta2, optimizer, short_steps, momentum,
+                                   embedding_rate, head_rate, vector_rate, residual_rate)
 
 namespace {
 
@@ -23,6 +23,7 @@ constexpr int format_version = 2;
 json upgraded(json record) {
     if (record.at("version") == 1)
         record.at("recipe").update({{"optimizer", "adamw"},
+                                    {"short_steps", 0},
                                     {"momentum", 0.0},
                                     {"embedding_rate", 1.0},
                                     {"head_rate", 1.0},

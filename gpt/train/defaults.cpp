@@ -46,7 +46,7 @@ Recipe adamw_defaults(const ModelSource& model) {
         .beta2 = 0.95};
 }
 
-Recipe muon_defaults(const ModelSource& model, int64_t steps) {
+Recipe muon_defaults(const ModelSource& model, int64_t steps, int64_t step_tokens) {
     const Config& config = model.config;
     const double width = double(config.width);
     if (model.pretrained()) {
@@ -59,35 +59,39 @@ Recipe muon_defaults(const ModelSource& model, int64_t steps) {
         recipe.momentum = 0.95;
         return recipe;
     }
-    // Muon's step is the same at every width, relative to the weights. Longer runs take smaller ones.
-    const double length = std::max(1.0, double(steps) / 1000);
-    const double lr = two_digits(0.035 / std::pow(length, 0.25));
+    // Muon's step is the same at every width, relative to the weights. Long runs and noisy gradients want a
+    // smaller one. Only long runs need decay, which then forgets over a quarter of the run or more.
+    const double length = std::max(1.0, double(steps) / 1000),
+                 noise = std::max(1.0, 16384 / double(step_tokens));
+    const double lr = two_digits(0.035 / std::pow(length * noise, 0.25));
+
+    // A tied embedding is as small as a head must be, so the blocks must add as little to it.
+    const double narrowness = 1 / std::sqrt(width),
+                 shallowness = std::min(1.0, std::sqrt(12 / double(config.layers)));
     return {.schedule = "trapezoid",
             .lr = lr,
             .final_lr = 0.05,
-            .weight_decay = 0,
+            .weight_decay = length > 2 ? two_digits(std::min(0.05, 4 / (lr * double(steps)))) : 0,
             .beta1 = 0.8,
-            .beta2 = 0.96,
-            .momentum = 0.95,
+            .beta2 = 0.997,  // so that a rare token's variance lasts until the token comes up again
+            .momentum = length > 3 ? 0.95 : 0.9,
             .embedding_rate = 10,
-            .head_rate = 0.3 * std::sqrt(768 / width),
-            .vector_rate = 1,
-            .residual_rate = std::min(1.0, std::sqrt(12 / double(config.layers)))};
+            .head_rate = (config.tied ? 2.8 : 8.3) * narrowness,
+            .vector_rate = config.out_bias ? 0.2 : 1,
+            .residual_rate = (config.tied ? 3 * narrowness : 1) * shallowness};
 }
 
-// Every block starts as the identity, and every token as about equally likely.
+// Every block starts as the identity.
 FlatValues muon_starting_values(const Config& config, uint64_t seed) {
     ParameterTable table(config);
     for (Parameter& parameter : table.parameters) {
         const auto is = [&](Module Modules::*module) { return parameter.module == module; };
         if (!parameter.decays) continue;
-        if (is(&Modules::tokens) || is(&Modules::positions))
-            parameter.init_deviation = config.tied ? 0.02f : 1;
-        else if (is(&Modules::head))
-            parameter.init_deviation = 1e-3f;
-        else
-            parameter.init_deviation =
-                parameter.projections[0].residual ? 0 : 1 / std::sqrt(float(parameter.cols));
+        float& deviation = parameter.init_deviation;
+        deviation = 1 / std::sqrt(float(config.width));
+        if (is(&Modules::out) || is(&Modules::down)) deviation = 0;
+        if (is(&Modules::head)) deviation = 1e-3f;
+        if (!config.tied && (is(&Modules::tokens) || is(&Modules::positions))) deviation = 1;
     }
     return random_values(table, seed);
 }

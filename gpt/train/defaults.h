@@ -9,6 +9,6 @@ std::string default_optimizer(const ModelSource& model);
 
 // These fill in the schedule, the rates and the decays.
 Recipe adamw_defaults(const ModelSource& model);
-Recipe muon_defaults(const ModelSource& model, int64_t steps);
+Recipe muon_defaults(const ModelSource& model, int64_t steps, int64_t step_tokens);
 
 FlatValues muon_starting_values(const Config& config, uint64_t seed);

@@ -57,6 +57,8 @@ void declare_recipe(Flags& flags, RecipeFlags& recipe) {
     flags.whole("d,step-tokens", recipe.step_tokens, 1, 1 << 27, "Tokens in a step, over all ranks");
     flags.whole("x,steps", recipe.steps, 1, billion, "Length of the run in steps");
     flags.real("epochs", recipe.epochs, 1e-6, 1e6, "Length of the run in passes over the data");
+    flags.whole("short-steps", recipe.short_steps, 0, billion,
+                "Begin with so many steps of four times the rows, each cut to its first quarter");
     flags.choice("optimizer", "adamw, muon", recipe.optimizer,
                  "Muon takes the blocks' matrices, and leaves the rest to AdamW");
     flags.real("l,lr", recipe.lr, 0, 1000, "Peak learning rate");

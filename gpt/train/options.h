@@ -10,7 +10,7 @@ enum class Command : uint8_t { train, eval, sample, tokenize };
 
 // The flags that decide what a run computes. See Recipe.
 struct RecipeFlags {
-    std::optional<int64_t> seq, step_tokens, steps, warmup, seed;
+    std::optional<int64_t> seq, step_tokens, steps, warmup, short_steps, seed;
     std::optional<double> epochs, lr, final_lr, weight_decay, clip, beta1, beta2;
     std::optional<std::string> schedule, optimizer;
 };

@@ -46,7 +46,8 @@ std::string Recipe::describe() const {
     return concat("--seq ", seq, " --step-tokens ", step_tokens, " --steps ", steps, " --optimizer ",
                   optimizer, " --lr ", lr, " --warmup ", warmup, " --schedule ", schedule, " --final-lr ",
                   final_lr, " --weight-decay ", weight_decay, " --clip ", clip, " --beta1 ", beta1,
-                  " --beta2 ", beta2, " --seed ", seed);
+                  " --beta2 ", beta2, " --seed ", seed,
+                  short_steps ? concat(" --short-steps ", short_steps) : "");
 }
 
 Recipe choose_recipe(const Options& options, const Recipe* resumed, const ModelSource& model, int64_t seq,
@@ -71,10 +72,15 @@ Recipe choose_recipe(const Options& options, const Recipe* resumed, const ModelS
     choose(&Recipe::steps, flags.epochs ? steps_in(*flags.epochs) : flags.steps,
            steps_in(default_epochs(model, data_rows * seq, recipe.step_tokens)));
     choose(&Recipe::seed, flags.seed, 0);
+    choose(&Recipe::short_steps, flags.short_steps, 0);
+    // Attention pads rows to multiples of 128, so other short rows would take more memory than was planned.
+    require(!recipe.short_steps || seq % (128 * Recipe::short_rows_in_one) == 0,
+            "--short-steps needs a --seq that 512 divides: change one, or leave out the other");
     // A rate means nothing without its optimizer. Given alone it is AdamW's, as in llm.c.
     choose(&Recipe::optimizer, flags.optimizer, flags.lr ? "adamw" : default_optimizer(model));
 
-    const Recipe usual = recipe.muon() ? muon_defaults(model, recipe.steps) : adamw_defaults(model);
+    const Recipe usual =
+        recipe.muon() ? muon_defaults(model, recipe.steps, recipe.step_tokens) : adamw_defaults(model);
     choose(&Recipe::warmup, flags.warmup, std::min<int64_t>(recipe.steps / 20, 700));
     choose(&Recipe::schedule, flags.schedule, usual.schedule);
     choose(&Recipe::lr, flags.lr, usual.lr);

@@ -13,6 +13,10 @@ struct Recipe {
     double lr = 0, final_lr = 0, weight_decay = 0, clip = 0, beta1 = 0, beta2 = 0;
     std::string optimizer = "adamw";
 
+    // So many of the first steps take the starts of several rows in place of each whole one.
+    int64_t short_steps = 0;
+    static constexpr int64_t short_rows_in_one = 4;
+
     // No flag sets these: see UpdateSettings.
     double momentum = 0, embedding_rate = 1, head_rate = 1, vector_rate = 1, residual_rate = 1;
 
