@@ -26,7 +26,10 @@ def our_speeds(args: argparse.Namespace, flags: list[str], tokens: np.ndarray) -
         np.save(data, tokens.astype("<u2").ravel())
         shape = f"-b {args.batch} -t {args.seq} -d {args.batch * args.seq} -x {args.steps} -m 1".split()
         files = ["--train", str(data), "--val", str(data), "--out", str(out)]
-        subprocess.run([BINARY, "--model", "gpt2-124m", "--device", "cpu", *files, *shape, *flags], check=True)
+        subprocess.run(
+            [BINARY, "--model", "gpt2-124m", "--device", "cpu", "--optimizer", "adamw", *files, *shape, *flags],
+            check=True,
+        )
         log = map(json.loads, (out / "log.jsonl").read_text().splitlines())
         return [line["tokens_per_s"] for line in log if "tokens_per_s" in line]
 
