@@ -33,7 +33,7 @@ constexpr int longest_period = 4, periods_of_notice = 3;
 struct Problem {
     CUtensorMap a, b[2];  // b has a second half where it is gated
     const Scaling *a_scaling, *b_scaling;
-    int pairs_down, tiles_across, splits, steps;
+    int cols, pairs_down, tiles_across, splits, steps;
     int period, notice;  // the steps between promotions, and the one before which to call `anticipate`
 
     __host__ __device__ int pairs() const { return pairs_down * tiles_across * splits; }
@@ -169,17 +169,31 @@ private:
             if (!In::promotes) tile.scale = scale, tile.unscale = unscale;
             Sums sums;
             epilogue.start(sums, tile, worker);
-            if constexpr (In::promotes) {
-                multiply_promoting(shared, p, at, sums[0], factor, warp, [&] { epilogue.anticipate(tile); });
-            } else {
-                multiply_in_turn(shared, p, at, sums, warpgroup, index >= stride, index + stride < p.pairs());
-            }
+            with_width(p, tile, [&]<int Width>() {
+                if constexpr (In::promotes) {
+                    multiply_promoting<Width>(shared, p, at, sums, factor, warp,
+                                              [&] { epilogue.anticipate(tile); });
+                } else {
+                    multiply_in_turn<Width>(shared, p, at, sums, warpgroup, index >= stride,
+                                            index + stride < p.pairs());
+                }
+            });
             epilogue.finish(sums, tile, worker);
         }
         worker.end();
         await_stores_read<0>();
     }
 
+    // A tile that hangs over the matrix's edge by whole panels leaves them out of its products.
+    __device__ static void with_width(const Problem& p, Tile tile, const auto& multiply) {
+        const int inside = Epilogue::gated || tile.col == 0 ? Epilogue::cols : p.cols - tile.col;
+        if (inside <= panel_cols) return multiply.template operator()<panel_cols>();
+        if (b_cols > 2 * panel_cols && inside <= 2 * panel_cols)
+            return multiply.template operator()<2 * panel_cols>();
+        multiply.template operator()<Epilogue::cols>();
+    }
+
+    template <int Width>
     __device__ static void multiply_in_turn(Shared& shared, const Problem& p, Cursor<stages>& at, Sums& sums,
                                             int warpgroup, bool follows, bool is_followed) {
         pin(sums);
@@ -188,7 +202,7 @@ private:
 #pragma unroll 1
         for (int step = 0; step < p.steps; ++step, at.step()) {
             shared.ring.await_data(at);
-            multiply_stage(sums, shared_address(shared.stage[at.slot]));
+            multiply_stage<Width>(sums, shared_address(shared.stage[at.slot]));
             wgmma_wait<1>();
             if (step > 0) release(shared, previous);
             previous = at.slot;
@@ -200,21 +214,21 @@ private:
         at.skip(p.steps);
     }
 
+    template <int Width>
     __device__ static void multiply_promoting(Shared& shared, const Problem& p, Cursor<stages>& at,
-                                              float (&sums)[Epilogue::cols / 2], float factor, int warp,
-                                              const auto& anticipate) {
+                                              Sums& sums, float factor, int warp, const auto& anticipate) {
 #pragma unroll 1
         for (int first = 0; first < p.steps; first += p.period) {
             if (first == p.notice) anticipate();
-            Sums recent;
+            float recent[1][Width / 2];
             shared.ring.await_data(at);
-            multiply_stage(recent, shared_address(shared.stage[at.slot]), warp, false);
+            multiply_stage<Width>(recent, shared_address(shared.stage[at.slot]), warp, false);
 #pragma unroll 1
             for (int left = min(p.period, p.steps - first); left > 1; --left) {
                 const int previous = at.slot;
                 at.step();
                 shared.ring.await_data(at);
-                multiply_stage(recent, shared_address(shared.stage[at.slot]), warp);
+                multiply_stage<Width>(recent, shared_address(shared.stage[at.slot]), warp);
                 wgmma_wait<1>();
                 release(shared, previous);
             }
@@ -223,13 +237,14 @@ private:
             release(shared, at.slot);
             at.step();
 #pragma unroll
-            for (int i = 0; i < Epilogue::cols / 2; ++i) sums[i] += recent[0][i] * factor;
+            for (int i = 0; i < Width / 2; ++i) sums[0][i] += recent[0][i] * factor;
         }
     }
 
     // `warp` counts only where the warpgroups share the tile. A transposed operand passes through registers,
     // half of which load while products read the others.
-    __device__ static void multiply_stage(Sums& sums, uint32_t stage, int warp = 0, bool add = true) {
+    template <int Width>
+    __device__ static void multiply_stage(auto& sums, uint32_t stage, int warp = 0, bool add = true) {
         constexpr bool transposes = In::fp8 && In::a_depth == Depth::down;
         constexpr int slices = 4, group = transposes ? 2 : slices;
         const uint64_t a = describe(stage + warp / 4 * square_bytes),
@@ -250,12 +265,13 @@ private:
                 const uint64_t left = advance(
                                    a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
                                right = advance(b, slice_offset<In::b_depth, b_cols>(slice));
+                auto& own = reinterpret_cast<float(&)[Width / 2]>(sums[band]);
                 if constexpr (transposes) {
-                    wgmma<In::a_type, In::b_type>(sums[band], a_words[i], right, add || slice > 0);
+                    wgmma<In::a_type, In::b_type>(own, a_words[i], right, add || slice > 0);
                 } else if constexpr (In::fp8) {
-                    wgmma<In::a_type, In::b_type>(sums[band], left, right, add || slice > 0);
+                    wgmma<In::a_type, In::b_type>(own, left, right, add || slice > 0);
                 } else {
-                    wgmma<In::b_depth, In::a_depth>(sums[band], left, right);
+                    wgmma<In::b_depth, In::a_depth>(own, left, right);
                 }
             }
             wgmma_commit();
@@ -292,6 +308,7 @@ void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilo
     Problem p{.a = map_boxes(a, Shape::a_box_rows),
               .a_scaling = a.scaling,
               .b_scaling = b.scaling,
+              .cols = int(right.cols()),
               .pairs_down = int(ceil_div(left.rows(), 2 * tile_rows)),
               .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
               .splits = splits,
