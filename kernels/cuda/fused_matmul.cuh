@@ -197,10 +197,11 @@ private:
     __device__ static void multiply_in_turn(Shared& shared, const Problem& p, Cursor<stages>& at, Sums& sums,
                                             int warpgroup, bool follows, bool is_followed) {
         pin(sums);
-        if (follows) await_turn(warpgroup);
         int previous = 0;
 #pragma unroll 1
         for (int step = 0; step < p.steps; ++step, at.step()) {
+            // Outside the loop, ptxas would wait first and only then give the sums their first values.
+            if (step == 0 && follows) await_turn(warpgroup);
             shared.ring.await_data(at);
             multiply_stage<Width>(sums, shared_address(shared.stage[at.slot]));
             wgmma_wait<1>();
