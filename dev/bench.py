@@ -17,13 +17,13 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTORCH = [sys.executable, str(ROOT / "dev/compare/pytorch_gpu.py")]
-STEPS = 5
+STEPS = 4
 LAYERS = """head 65536 768 50257 0  mlp 65536 768 0
             attention 64 12 1024 64  attention 64 6 1024 128  attention 2 12 32768 64
             fp8  head 65536 768 50257 2816  mlp 65536 768 0"""
 GPT2 = "--model gpt2-124m -b 64 -d 524288"
 LARGER = [
-    "--model gpt2-1.5b -b 16 -d 131072 --memory 45",
+    "--model gpt2-1.5b -b 16 -d 131072 --memory 45.35",
     "--model qwen2.5-0.5b -b 32 -d 524288 --recompute none",
     "--model qwen2.5-1.5b -b 32 -d 524288 --recompute none",
 ]
