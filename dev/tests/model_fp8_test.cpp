@@ -54,6 +54,8 @@ TEST_P(Fp8Pass, TilesAndRecomputeRoundAlike) {
         std::fill_n(masked.targets.begin() + 10, 39, masked_target);
         const std::vector<Batch> batches = {random_batch(config, 3, 45), masked};
         const std::vector<float> expected = gradients(config, batches, {Recompute::none, 1 << 20, 1 << 20});
+        expect_near(config, gradients(config, batches, {Recompute::mlp, 1 << 20, 1 << 20}), expected,
+                    fp8_rounding / 8);  // the same shapes, and so the same kernels
         for (const int64_t tile :
              {1, 17, 96, 97, 128, 134, 135}) {  // 135 rows, of which 96 count when masked
             SCOPED_TRACE(tile);
