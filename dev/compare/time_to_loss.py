@@ -21,7 +21,7 @@ from typing import Any
 SEQ, STEP_ROWS, VAL_BATCH, CURVE_POINTS = 1024, 20, 32, 6
 AGREEMENT = 0.005  # between our loss and transformers'
 
-# Seconds and validation loss on the corpus of docs/pretraining.md, on an H200.
+# Seconds and validation loss on the corpus of docs/performance.md, on an H200.
 PEERS = {
     "nanochat": (51.9, 1.905),
     "qwen3-160m with Muon, in PyTorch": (47.6, 1.903),
@@ -134,7 +134,7 @@ def main() -> int:
     parser.add_argument("--corpus", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[2] / "train_gpt")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=820)
     parser.add_argument("--val-rows", type=int, default=1792)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--precisions", nargs="+", default=["fp8", "bf16"])
