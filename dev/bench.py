@@ -17,7 +17,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTORCH = [sys.executable, str(ROOT / "dev/compare/pytorch_gpu.py")]
-STEPS = 4
+STEPS = 5  # three are timed, so that one redone step does not move the median
 LAYERS = """head 65536 768 50257 0  mlp 65536 768 0
             attention 64 12 1024 64  attention 64 6 1024 128  attention 2 12 32768 64
             fp8  head 65536 768 50257 2816  mlp 65536 768 0"""
