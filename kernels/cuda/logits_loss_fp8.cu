@@ -11,7 +11,7 @@ using namespace fused;
 
 namespace {
 
-constexpr float stored_top = 8;  // a tile's greatest exponential is stored as 2^8
+[[maybe_unused]] constexpr float stored_top = 8;  // a tile's greatest exponential is stored as 2^8
 
 // Of one row of one tile, without the target: its exponentials are 2^(logit log2(e) - offset).
 struct alignas(8) Part {
@@ -93,7 +93,7 @@ struct Exponentials : Epilogue {
     }
 
     // Hides the padding and the targets, whose logits wait in `losses`. Most tiles have neither.
-    __device__ void set_aside(float (&logits)[cols / 2], Tile tile, int band, const int* targets) const {
+    __device__ void set_aside(auto& logits, Tile tile, int band, const int* targets) const {
         const int first = tile.col + run_start<run>();
         if (tile.col + cols > head.vocab) {
 #pragma unroll
