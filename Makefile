@@ -16,6 +16,9 @@ VERSION := 0.2
 COMMIT := $(or $(shell test -e .git && git describe --always --dirty --exclude=\* 2>/dev/null),unknown)
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/train_gpt
+FETCHED := $(CACHE)/nvcc-13.5/nvidia/cu13
+
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
 ALL_ARCHS := 80 86 89 90a 100 120
@@ -28,10 +31,11 @@ CCACHE := $(shell command -v ccache)
 # The OpenMP build of OpenBLAS shares our threads, where the default one would compete with them.
 MULTIARCH := $(shell $(CXX) -print-multiarch 2>/dev/null)
 BLAS := $(MULTIARCH)/openblas-openmp
-HOST_FLAGS := -std=c++20 -I. -isystem /usr/include/$(BLAS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
+HOST_FLAGS := -std=c++23 -I. -isystem /usr/include/$(BLAS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
 OPTIMIZE := -O2
 # Small libraries are linked statically where they can be, so that a binary needs little on another machine.
-LIBS := -L/usr/lib/$(BLAS) -Wl,-rpath,/usr/lib/$(BLAS) -lopenblas \
+LIBS := -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL \
+        -L/usr/lib/$(BLAS) -Wl,-rpath,/usr/lib/$(BLAS) -lopenblas \
         $(foreach name,utf8proc zstd z,$(or $(wildcard /usr/lib/$(MULTIARCH)/lib$(name).a),-l$(name)))
 
 objects = $(patsubst %,build/%.o,$(basename $(1)))
@@ -39,13 +43,18 @@ LIBRARY := $(call objects,$(filter-out kernels/no_cuda.cpp,$(sort $(shell find g
 
 ifeq ($(CUDA),1)
     CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+    # An older Toolkit's nvcc refuses GCC 16 and C++23. Its libraries still serve, under a fetched compiler.
+    NVCC_IS_NEW := $(shell $(NVCC) --version | grep -E 'release (13\.([5-9]|1[0-9])|1[4-9])')
+    CUDA_COMPILER := $(if $(NVCC_IS_NEW),$(NVCC),$(FETCHED)/bin/nvcc)
+    CUDA_RUNTIME := $(if $(NVCC_IS_NEW),$(CUDA_HOME)/lib64,$(FETCHED)/lib)/libcudart_static.a
     CUDA_BUILD := build/sm$(subst $() ,,$(ARCHS:%=_%))
     # The plain PTX lets cards that are newer than this build run the portable kernels.
     GENCODE := $(foreach arch,$(ARCHS),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
                $(if $(filter-out $(ARCHS),$(ALL_ARCHS)),,-gencode=arch=compute_90,code=compute_90)
-    CUDA_FLAGS := -std=c++20 -I. -O3 -lineinfo --expt-relaxed-constexpr -Xfatbin=-compress-all $(GENCODE)
+    CUDA_FLAGS := -std=c++23 -ccbin $(CXX) -I. -isystem $(CUDA_HOME)/include -O3 -lineinfo \
+                  --expt-relaxed-constexpr -Xfatbin=-compress-all $(GENCODE)
     LIBRARY += $(patsubst kernels/cuda/%.cu,$(CUDA_BUILD)/%.o,$(wildcard kernels/cuda/*.cu))
-    LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lcudart_static -ldl -lrt
+    LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl $(CUDA_RUNTIME) -ldl -lrt
 else
     LIBRARY += build/kernels/no_cuda.o
 endif
@@ -72,11 +81,15 @@ ifneq ($(CUDA),1)
 	@echo "$@ is built for the CPU only: $(if $(NVCC),CUDA=0,nvcc was not found)"
 endif
 
-# These change only when what they record does, so that switching CUDA, ARCHS or TESTS links again.
+# These change only when what they record does, so that another compiler, CUDA, ARCHS or TESTS builds again.
 record = @mkdir -p build; echo $(1) | cmp -s - $@ || echo $(1) > $@
 VERSION_FLAGS := -DVERSION='"$(VERSION)"' -DCOMMIT='"$(COMMIT)"' -DARCHS='"$(if $(filter 1,$(CUDA)),$(ARCHS))"'
 build/linked: always
 	$(call record,$(LIBRARY) $(TEST_OBJECTS))
+build/compiler: always
+	@[ "$$($(CXX) -dumpversion | cut -d. -f1)" -ge 16 ] \
+	    || { echo "train_gpt needs GCC 16 or later; put it on the PATH, or name it as in make CXX=g++-16" >&2; false; }
+	$(call record,$(shell $(CXX) -dumpfullversion))
 build/version: always
 	$(call record,$(VERSION_FLAGS))
 build/gpt/train/version.o: build/version
@@ -88,23 +101,26 @@ build/kernels/cpu/%.o build/gpt/model/sampler.o: OPTIMIZE := -O3 -fno-math-errno
 build/kernels/cpu/optimizer.o: HOST_FLAGS += -ffp-contract=off
 
 COMPILE = $(CCACHE) $(CXX) $(HOST_FLAGS) $(OPTIMIZE) $(CXXFLAGS) -ffunction-sections -MMD -MP -c
-build/%.o: %.cpp
+build/%.o: %.cpp build/compiler
 	@mkdir -p $(@D)
 	$(COMPILE) $< -o $@
 
 # The two main files hold no device code.
-build/%.o: %.cu
+build/%.o: %.cu build/compiler
 	@mkdir -p $(@D)
 	$(COMPILE) -x c++ $< -o $@
 
-$(CUDA_BUILD)/%.o: kernels/cuda/%.cu
+$(CUDA_BUILD)/%.o: kernels/cuda/%.cu build/compiler $(CUDA_COMPILER)
 	@mkdir -p $(@D)
-	$(CCACHE) $(NVCC) $(CUDA_FLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(CCACHE) $(CUDA_COMPILER) $(CUDA_FLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
-# These build in a second make, which sees the compiler that set-up may just have installed.
+$(FETCHED)/bin/nvcc:
+	scripts/setup.sh nvcc $(FETCHED:/nvidia/cu13=)
+
+# These build in a second make, which sees the libraries that set-up may just have installed.
 SETUP = @CUDA=$(CUDA) CUDA_HOME=$(CUDA_HOME) scripts/setup.sh
 BUILD = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-IN_VENV = @PATH="$${XDG_CACHE_HOME:-$$HOME/.cache}/train_gpt/venv/bin:$$PATH"
+IN_VENV = @PATH="$(CACHE)/venv/bin:$$PATH"
 
 binary:
 	$(SETUP) build

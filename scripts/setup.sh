@@ -1,17 +1,17 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or Ubuntu 24.04, and says so. The Makefile calls this.
-# Usage: scripts/setup.sh [build|test|lint]
+# Usage: scripts/setup.sh [build|test|lint|nvcc FOLDER]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-build}
 
-packages=(g++ make libopenblas-openmp-dev libcxxopts-dev nlohmann-json3-dev libutf8proc-dev
-    libzstd-dev zlib1g-dev)
+packages=(libopenblas-openmp-dev libcxxopts-dev nlohmann-json3-dev libutf8proc-dev libzstd-dev zlib1g-dev)
 case $purpose in
 build) ;;
 test) packages+=(python3-venv libgtest-dev libgmock-dev openmpi-bin zstd) ;;
-lint) packages+=(python3-venv libgtest-dev libgmock-dev clang-format-14 clang-tidy-16 shellcheck git) ;;
-*) echo "usage: $0 [build|test|lint]" >&2 && exit 2 ;;
+lint) packages+=(python3-venv libgtest-dev libgmock-dev clang-format-22 clang-tidy-22 shellcheck git) ;;
+nvcc) packages=(python3-pip) ;;
+*) echo "usage: $0 [build|test|lint|nvcc FOLDER]" >&2 && exit 2 ;;
 esac
 
 # NCCL is no part of the CUDA Toolkit, but comes from the same package repository.
@@ -43,5 +43,18 @@ install_python_packages() {
     cp dev/requirements.txt "$venv/requirements.txt"
 }
 
+# NVIDIA's own wheels. The folder appears only once it is whole.
+install_nvcc() {
+    echo "The Toolkit's nvcc is older than 13.5. Installing NVIDIA's nvcc 13.5 from PyPI in $1" >&2
+    rm -rf "$1" "$1.partial"
+    python3 -m pip install --quiet --root-user-action=ignore --no-deps --target "$1.partial" \
+        nvidia-cuda-nvcc==13.5.79.post1 nvidia-nvvm==13.5.79 nvidia-cuda-crt==13.5.79 \
+        nvidia-cuda-runtime==13.5.76 nvidia-cuda-cccl==13.3.5.0.6
+    mv "$1.partial" "$1"
+}
+
 install_packages
-[[ $purpose == build ]] || install_python_packages
+case $purpose in
+test | lint) install_python_packages ;;
+nvcc) install_nvcc "${2:?name the folder}" ;;
+esac
