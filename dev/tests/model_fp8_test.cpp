@@ -21,14 +21,16 @@ protected:
                             std::span<const float> expected, double tolerance) {
         for (const Parameter& parameter : ParameterTable(config).parameters) {
             const auto part = [&](auto all) { return all.subspan(parameter.offset, parameter.size()); };
-            const double chance =
-                1 + 3 / std::sqrt(double(parameter.size()));  // a short vector's error varies
+            // Where roundings are independent, a short vector's error varies by chance.
+            const double chance = tolerance == fp8_rounding ? 1 + 3 / std::sqrt(double(parameter.size())) : 1;
             EXPECT_LE(relative_error(part(found), part(expected)), tolerance * chance) << parameter.name;
         }
     }
 
     // Rounding to E5M2 errs by about 5%, and a gradient meets up to a dozen roundings.
     static constexpr double fp8_rounding = 0.25;
+    static constexpr double alike = 1.0 / 32;  // the same roundings, of sums in another order
+    static constexpr int64_t whole = 1 << 20;  // a tile
     const Sublayers all = {0, 1, 2, 3, 4};
 };
 
@@ -45,22 +47,37 @@ FlatValues edited(const Config& config, const FlatValues& values, const std::str
     };
 }
 
-// On a GPU they may run other kernels, and one BF16 rounding that differs is enough to deal the FP8 roundings
-// after it anew.
+std::vector<Batch> whole_and_masked(const Config& config, int64_t rows, int64_t length) {
+    Batch masked = random_batch(config, rows, length, 1);
+    std::fill_n(masked.targets.begin() + 10, 39, masked_target);
+    return {random_batch(config, rows, length), masked};
+}
+
 TEST_P(Fp8Pass, TilesAndRecomputeRoundAlike) {
-    const double tolerance = GetParam().cuda ? fp8_rounding : fp8_rounding / 8;
     for (const Config& config : {small_gpt2(), small_qwen3()}) {
-        Batch masked = random_batch(config, 3, 45, 1);
-        std::fill_n(masked.targets.begin() + 10, 39, masked_target);
-        const std::vector<Batch> batches = {random_batch(config, 3, 45), masked};
-        const std::vector<float> expected = gradients(config, batches, {Recompute::none, 1 << 20, 1 << 20});
-        expect_near(config, gradients(config, batches, {Recompute::mlp, 1 << 20, 1 << 20}), expected,
-                    fp8_rounding / 8);  // the same shapes, and so the same kernels
-        for (const int64_t tile :
-             {1, 17, 96, 97, 128, 134, 135}) {  // 135 rows, of which 96 count when masked
+        const std::vector<Batch> batches = whole_and_masked(config, 6, 200);
+        const std::vector<float> expected = gradients(config, batches, {Recompute::none, whole, whole});
+        for (const int64_t tile : {160, 272, 1120, 1200}) {
             SCOPED_TRACE(tile);
-            const Tiling tiling{Recompute(tile % 3), tile, tile};
-            expect_near(config, gradients(config, batches, tiling), expected, tolerance);
+            expect_near(config, gradients(config, batches, {Recompute::mlp, tile, tile}), expected, alike);
+        }
+        // An MLP's output then overwrites its input, and cuBLASLt rounds such a sum differently.
+        expect_near(config, gradients(config, batches, {Recompute::block, whole, whole}), expected,
+                    GetParam().cuda ? fp8_rounding : alike);
+    }
+}
+
+// Below 64 rows Hopper rounds an MLP's product to BF16 before its activation. One such rounding is enough to
+// deal the FP8 roundings after it anew.
+TEST_P(Fp8Pass, TilesMayBeOfAnySize) {
+    for (const Config& config : {small_gpt2(), small_qwen3()}) {
+        const std::vector<Batch> batches = whole_and_masked(config, 3, 45);  // 96 of 135 rows count
+        const std::vector<float> expected = gradients(config, batches, {Recompute::none, whole, whole});
+        for (const int64_t tile : {1, 17, 96, 97, 128, 134, 135}) {
+            SCOPED_TRACE(tile);
+            expect_near(config, gradients(config, batches, {Recompute::mlp, tile, whole}), expected, alike);
+            expect_near(config, gradients(config, batches, {Recompute(tile % 3), tile, tile}), expected,
+                        GetParam().cuda ? fp8_rounding : alike);
         }
     }
 }
@@ -76,7 +93,7 @@ TEST_P(Fp8Pass, AnySublayersMayStayInBf16) {
             Sublayers spared = all;
             std::erase_if(spared, [&](int64_t sublayer) { return bits >> sublayer & 1; });
             const std::vector<float> found = gradients(config, {batch}, {Recompute(bits % 3)}, spared);
-            expect_near(config, found, expected, spared == all ? 1.0 / 32 : fp8_rounding);
+            expect_near(config, found, expected, spared == all ? alike : fp8_rounding);
         }
     }
 }

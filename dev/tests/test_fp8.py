@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zlib
 
 import numpy as np
@@ -63,19 +64,21 @@ def test_learns_as_bf16_does(tmp_path, device, family, optimizer):
     "plan",
     [
         "--recompute none",
-        "--recompute block --head-tile 48 --mlp-tile 80",
-        "--ranks 3 -b 2 --bucket-mib 0.03",
-        "--ranks 2 -b 1 --offload --sum-on host",
+        "--recompute block --head-tile 48 --mlp-tile 128",
+        "--ranks 3 -b 3 --bucket-mib 0.03",
+        "--ranks 2 -b 2 --offload --sum-on host",
         "--offload -b 3",
     ],
 )
 def test_every_plan_rounds_alike(tmp_path, device, plan):
-    """With shared scales, two plans are far closer to each other than either is to BF16. On a GPU they may run other
-    kernels, whose last bits make the FP8 roundings independent."""
-    for name, flags in [("bf16", BF16), ("plain", FP8), ("other", f"{FP8} {plan}")]:
-        train_gpt(*small_run(tmp_path, device), "-x 2 -n 1", flags, "--out", tmp_path / name)
-    bf16, plain, other = (state(tmp_path / name, 1, "mean") for name in ("bf16", "plain", "other"))
-    assert np.linalg.norm(other - plain) < {"cpu": 0.2, "cuda": 2**0.5}[device] * np.linalg.norm(plain - bf16)
+    """With shared scales, two plans are far closer to each other than either is to BF16. A first step's scales depend
+    on its first micro-batch, so all go on from one checkpoint. Every MLP tile has 64 rows or more, since fewer run
+    other kernels on a GPU."""
+    resume, out = cut_short(tmp_path, [*small_run(tmp_path, device), FP8, f"-x 10 -n 9 -d {16 * SEQ}"])
+    for name, flags in [("bf16", BF16), ("other", plan)]:
+        train_gpt(*resume, flags, "--out", shutil.copytree(out, tmp_path / name))
+    bf16, plain, other = (state(tmp_path / name, 10, "mean") for name in ("bf16", "whole", "other"))
+    assert np.linalg.norm(other - plain) < 0.2 * np.linalg.norm(plain - bf16)
 
 
 @pytest.mark.parametrize("plan", ["-b 4", "--ranks 2 --offload --bucket-mib 0.05"])
