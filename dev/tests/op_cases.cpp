@@ -1,5 +1,7 @@
 // The one table of op cases, which every back end runs.
-#include "dev/tests/op_bodies.h"
+#include "dev/tests/op_bodies/huge.h"
+#include "dev/tests/op_bodies/optimizer.h"
+#include "dev/tests/op_bodies/rows.h"
 
 using namespace op_bodies;
 
@@ -41,7 +43,7 @@ void add_fp8_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix,
     CASE(prefix + "swiglu_slopes" + shape, activate(t, both_halves, Activation::swiglu, slopes));
     CASE(prefix + "times_slopes_in_place" + shape, times_slopes(t, backward, in_place));
     CASE(prefix + "times_slopes_gated_in_place" + shape, times_slopes(t, backward, gated | in_place));
-    if (prefix.find("large") != prefix.npos) return;
+    if (prefix.contains("large")) return;
     CASE(prefix + "store_plain" + shape, store(t, forward, 0));
     CASE(prefix + "store_in_place" + shape, store(t, forward, residual | in_place));
     CASE(prefix + "store_backward_fp32" + shape, store(t, backward, fp32_out));
@@ -82,13 +84,12 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
     CASE("matmul_fp8_large_deep_backward", store(t, {130, 64, 65536, "nn", fp8, fp8 | twin}, 0));
     CASE("matmul_fp8_large_deep_input_gradient", store(t, {130, 64, 50304, "nn", fp8, fp8 | twin}, fp32_out));
     CASE("matmul_fp8_large_many_lots", accumulate(t, {16, 4112, 16500, "tn", fp8 | twin, fp8}, 0));
+    CASE("matmul_fp8_large_split_tail", accumulate(t, {17408, 64, 4000, "tn", fp8, fp8 | twin}, bias));
     CASE("matmul_fp8_large_many_tiles", accumulate(t, {12416, 768, 300, "tn", fp8, fp8 | twin}, 0));
-    add_fp8_range_cases(cases, "matmul_fp8_gelu", [](Trial& t) {
-        activate(t, {70, 192, 64, "nt", fp8}, Activation::gelu, slopes);
-    });
-    add_fp8_range_cases(cases, "matmul_fp8_times_slopes", [](Trial& t) {
-        times_slopes(t, {70, 192, 64, "nn", fp8, fp8 | twin}, gated);
-    });
+    add_fp8_range_cases(cases, "matmul_fp8_gelu",
+                        [](Trial& t) { activate(t, {70, 192, 64, "nt", fp8}, Activation::gelu, slopes); });
+    add_fp8_range_cases(cases, "matmul_fp8_times_slopes",
+                        [](Trial& t) { times_slopes(t, {70, 192, 64, "nn", fp8, fp8 | twin}, gated); });
 
     CASE("loss_fp8_one_row", loss(t, 1, 64, 1000, fp8));
     CASE("loss_fp8_mostly_padding", loss(t, 70, 32, 65, fp8));
@@ -173,6 +174,7 @@ std::vector<OpCase> op_cases() {
         CASE(concat("matmul_times_slopes_gated_", layout), times_slopes(t, product, gated));
     }
     CASE("matmul_no_activation", activate(t, {70, 64, 64, "nt"}, Activation::none, bias | slopes));
+    CASE("matmul_large_split_tail", accumulate(t, {17408, 64, 2000, "tn"}, bias));
     CASE("matmul_large_deep", store(t, {300, 192, 50304, "nn"}, 0));
 
     CASE("loss_one_row", loss(t, 1, 64, 1000, 0));

@@ -21,21 +21,6 @@ constexpr int relay_keys = 2 * warpgroup_rows, relay_couriers = 3;
 constexpr int piece_rows = warpgroup_rows, piece_cols = panel_cols;
 constexpr int piece_floats = piece_rows * piece_cols, piece_bytes = piece_floats * sizeof(float);
 
-// These two order a thread's bulk copies as well as its own accesses.
-__device__ __forceinline__ void await_value(const unsigned* word, unsigned value) {
-    for (unsigned seen = ~value; seen != value;)
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
-    asm volatile("fence.proxy.async.global;" ::: "memory");
-}
-
-__device__ __forceinline__ void publish_value(unsigned* word, unsigned value) {
-    asm volatile(
-        "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(
-            word),
-        "r"(value)
-        : "memory");
-}
-
 // Stores a piece, or adds it to what is there. Returns once its shared memory is free again.
 __device__ __forceinline__ void send_piece(float* to, uint32_t from, bool add) {
     if (add) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <iomanip>
 
 #include "kernels/cuda/cublas.cuh"
 
@@ -17,18 +16,16 @@ double peak_flops(std::string name) {
         {"A10", 125},       {"A10G", 70},          {"L40S", 362},       {"L40", 181},      {"L4", 121},
         {"RTX A6000", 155}, {"RTX 6000 Ada", 364}, {"RTX 3090 Ti", 80}, {"RTX 3090", 71},  {"RTX 4090", 165},
         {"RTX 5090", 210}};
-    std::replace(name.begin(), name.end(), '-', ' ');
+    std::ranges::replace(name, '-', ' ');
     name = " " + name + " ";
-    if (name.find(" Laptop ") != name.npos || name.find(" MIG ") != name.npos) return 0;
+    if (name.contains(" Laptop ") || name.contains(" MIG ")) return 0;
     for (const auto& [card, peak] : teraflops) {
-        if (name.find(concat(" ", card, " ")) != name.npos) return peak * 1e12;
+        if (name.contains(concat(" ", card, " "))) return peak * 1e12;
     }
     return 0;
 }
 
-std::string gibibytes(int64_t bytes) {
-    return concat(std::fixed, std::setprecision(2), double(bytes) / (1 << 30), " GiB");
-}
+std::string mebibytes(int64_t bytes) { return concat(bytes >> 20, " MiB"); }
 
 int64_t free_device_bytes() {
     size_t free = 0, total = 0;
@@ -109,9 +106,9 @@ public:
         const cudaError_t status = pinned ? cudaMallocHost(&memory, size) : cudaMalloc(&memory, size);
         if (status == cudaErrorMemoryAllocation) {
             cudaGetLastError();  // or the next launch would report it again
-            require(!pinned, "cannot pin ", gibibytes(bytes),
+            require(!pinned, "cannot pin ", mebibytes(bytes),
                     " of host memory; free some, or use more machines");
-            fail("the GPU has ", gibibytes(free_device_bytes()), " free, and ", gibibytes(bytes),
+            fail("the GPU has ", mebibytes(free_device_bytes()), " free, and ", mebibytes(bytes),
                  " more are needed; stop other programs on it, or lower --memory");
         }
         check(status, "allocating memory");

@@ -12,12 +12,21 @@ constexpr int bands = 2, tile_rows = bands * warpgroup_rows;
 // A warp's part of a tile: 16 rows from `row` in each of its bands of 64, and the columns from `col`.
 struct Tile {
     int row, col;
-    int number, split;             // where the depth is split, the tiles of one number sum to one result
+    int number, split;             // where the depth is split, tiles of one number add up; elsewhere it is -1
     float scale = 1, unscale = 1;  // the accumulators hold `scale` times the product
 
     __device__ int thread_row(int band, int half) const {
         return row + band * warpgroup_rows + fragment_row(half);
     }
+
+    // The value for each of a thread's rows, by 2 * band + half. Rows past the end borrow the last one's.
+    template <class Value>
+    __device__ void load_by_row(Value (&to)[2 * bands], const Value* values, int rows) const {
+#pragma unroll
+        for (int line = 0; line < 2 * bands; ++line)
+            to[line] = values[min(thread_row(line / 2, line % 2), rows - 1)];
+    }
+
     __device__ Box patch(int band, int nth, int half = 0) const {
         return {row + band * warpgroup_rows, col + nth * panel_cols, half};
     }
@@ -29,7 +38,8 @@ struct Epilogue {
     static constexpr int cols = 192;      // any past the last whole panel multiply ones
     static constexpr bool gated = false;  // b is [gates; gated values], and a tile has half of each
     static constexpr int run = 2;         // how many neighbouring columns a thread holds
-    static constexpr int load_slots = 0, store_slots = 1;
+    static constexpr bool may_split = false;
+    static constexpr int load_slots = 0, store_slots = 1, slot_bytes = patch_bytes;
 
     // What a thread carries from tile to tile.
     struct Carried {
@@ -38,8 +48,8 @@ struct Epilogue {
         __device__ void end() const {}
     };
 
-    // Where sums are promoted nothing hides `finish`, so this is called some steps before.
-    __device__ void anticipate(Tile) const {}
+    // Where sums are promoted nothing hides `finish`, so this is called behind a tile's first products.
+    __device__ void anticipate(Tile, auto&) const {}
 };
 
 template <class Epilogue>
@@ -81,15 +91,7 @@ struct ByteRows {
           cols(matrix.cols / halves),
           scaling(matrix.scaling) {}
 
-    // Where a thread's n-th run of a tile's row lies, or null if outside the matrix.
-    template <int Run>
-    __device__ Bytes<Run>* find(Tile tile, int row, int nth, int half = 0) const {
-        const int col = tile.col + run_start<Run>();
-        unsigned char* const first = data + row * stride + half * cols + col;
-        return row < rows && 4 * Run * nth < cols - col ? reinterpret_cast<Bytes<Run>*>(first) + 4 * nth
-                                                        : nullptr;
-    }
-
+    // A thread's n-th run of a tile's row, unless that lies outside the matrix.
     template <int Run>
     __device__ void store(const Bytes<Run>& bytes, Tile tile, int row, int nth, int half = 0) const {
         const int col = tile.col + run_start<Run>();

@@ -70,7 +70,7 @@ struct Combine : Epilogue {
 #pragma unroll
         for (int nth = 0; nth < total; ++nth) {
             uint32_t pairs[patch_pairs];
-            patches.receive(nth, pairs);
+            load_rows<warp_rows>(pairs, patches.receive(nth), 0);
 #pragma unroll
             for (int i = 0; i < patch_pairs; ++i) {
                 const float* x = sums[nth / Halves % bands] + nth / Halves / bands * patch_values + 2 * i;

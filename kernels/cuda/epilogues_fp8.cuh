@@ -65,80 +65,66 @@ struct ActivateFp8 : Epilogue {
     }
 };
 
-// The first slopes wait in registers while the products run, and any others in the L2 cache.
+// Promoted sums leave no other warpgroup to hide this one's traffic, so all of it is the accelerator's. A
+// warp's rows of the slopes come into its slots during the products, and leave from there as the result.
 template <int Halves>
 struct TimesSlopesFp8 : Epilogue {
     static constexpr int run = 16, runs = cols / (4 * run);
-    ByteRows out, slopes;
+    static constexpr int load_slots = Halves, store_slots = 0, slot_bytes = warp_rows * cols;
+    CUtensorMap out, slopes;
+    Scaling *out_scaling, *slopes_scaling;
 
-    using Part = Bytes<run>[2][runs];  // of one band and one half
+    TimesSlopesFp8(Tensor out, Tensor slopes)
+        : out(map_shaped_boxes(out, warp_rows, cols, Halves)),
+          slopes(map_shaped_boxes(slopes, warp_rows, cols, Halves)),
+          out_scaling(out.scaling),
+          slopes_scaling(slopes.scaling) {}
 
     struct Carried {
-        float out_scale, slopes_scale, largest = 0;  // the largest is in out's scale
-        Scaling* scaling;
-        Part first;
+        const TimesSlopesFp8& to;
+        float largest = 0;  // in out's scale
 
-        __device__ Carried(const TimesSlopesFp8& to)
-            : out_scale(scale_of(to.out.scaling)),
-              slopes_scale(scale_of(to.slopes.scaling)),
-              scaling(to.out.scaling) {}
-        __device__ float factor() const { return out_scale / slopes_scale; }
-        __device__ void end() const { raise_largest(scaling, largest / out_scale); }
+        __device__ float factor() const { return scale_of(to.out_scaling) / scale_of(to.slopes_scaling); }
+        __device__ void end() const { raise_largest(to.out_scaling, largest / scale_of(to.out_scaling)); }
     };
 
-    template <class Visit>
-    __device__ void visit_slopes(Tile tile, int part, Visit visit) const {
+    __device__ void start(auto& sums, Tile tile, auto&) const {
 #pragma unroll
-        for (int i = 0; i < 2 * runs; ++i) {
-            const int half = i / runs, nth = i % runs;
-            visit(half, nth,
-                  slopes.find<run>(tile, tile.thread_row(part / Halves, half), nth, part % Halves));
-        }
-    }
-
-    __device__ void load_slopes(Part& to, Tile tile, int part) const {
-        visit_slopes(tile, part, [&](int half, int nth, const Bytes<run>* from) {
-            const uint4 words = from ? __ldcs(reinterpret_cast<const uint4*>(from)) : uint4{};
-            to[half][nth] = {words.x, words.y, words.z, words.w};
-        });
-    }
-
-    __device__ void start(auto& sums, Tile tile, Carried& carried) const {
-        load_slopes(carried.first, tile, 0);
-#pragma unroll
-        for (int part = 1; part < std::size(sums) * Halves; ++part) {
-            visit_slopes(tile, part, [](int, int, const void* from) {
-                if (from) prefetch(from);
-            });
+        for (int half = 0; half < Halves; ++half) {
+            if (elect_one()) prefetch_box(slopes, tile.patch(0, 0, half));
         }
         clear(sums);
     }
 
-    __device__ void finish(auto& sums, Tile tile, Carried& carried) const {
-        const int parts = std::size(sums) * Halves;
-        Part next;
+    __device__ void anticipate(Tile tile, auto& worker) const {
+        await_stores_read<0>();
 #pragma unroll
-        for (int part = 0; part < parts; ++part) {
-            Part& own = part % 2 ? next : carried.first;
-            if (part + 1 < parts) load_slopes(part % 2 ? carried.first : next, tile, part + 1);
+        for (int half = 0; half < Halves; ++half) worker.request(half, slopes, tile.patch(0, 0, half));
+    }
+
+    __device__ void finish(float (&sums)[1][cols / 2], Tile tile, auto& worker) const {
+#pragma unroll
+        for (int half = 0; half < Halves; ++half) {
+            auto* const patch = static_cast<unsigned char*>(__cvta_shared_to_generic(worker.receive(half)));
 #pragma unroll
             for (int i = 0; i < 2 * runs; ++i) {
-                const int half = i / runs, nth = i % runs;
-                Bytes<run>& bytes = own[half][nth];
+                const int lower = i / runs, nth = i % runs;
+                auto& place = reinterpret_cast<Bytes<run>*>(patch + fragment_row(lower) * cols +
+                                                            run_start<run>())[4 * nth];
+                Bytes<run> bytes = place;
 #pragma unroll
                 for (int word = 0; word < run / 4; ++word) {
                     const float2 low = unpack_e4m3(bytes.words[word], 0),
                                  high = unpack_e4m3(bytes.words[word], 1);
                     float y[4] = {low.x, low.y, high.x, high.y};
 #pragma unroll
-                    for (int j = 0; j < 4; ++j) {
-                        y[j] *= sums[part / Halves][run_element<run>(nth, half, 4 * word + j)];
-                    }
-                    carried.largest = fmaxf(carried.largest, largest_of(y[0], y[1], y[2], y[3]));
+                    for (int j = 0; j < 4; ++j) y[j] *= sums[0][run_element<run>(nth, lower, 4 * word + j)];
+                    worker.largest = fmaxf(worker.largest, largest_of(y[0], y[1], y[2], y[3]));
                     bytes.words[word] = pack_fp8<Type::e5m2>(y[0], y[1], y[2], y[3]);
                 }
-                out.store(bytes, tile, tile.thread_row(part / Halves, half), nth, part % Halves);
+                place = bytes;
             }
+            worker.send_back(half, out, tile.patch(0, 0, half));
         }
     }
 };

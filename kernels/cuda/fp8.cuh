@@ -32,13 +32,11 @@ __device__ __forceinline__ uint32_t pack_fp8(__half2 first, __half2 second) {
     const auto pack = [](__half2 pair) {
         uint16_t bytes = 0;
         if constexpr (Fp8 == Type::e4m3) {
-            FP8_ASM("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;"
-                    : "=h"(bytes)
-                    : "r"(reinterpret_cast<uint32_t&>(pair)));
+            FP8_ASM("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(
+                reinterpret_cast<uint32_t&>(pair)));
         } else {
-            FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;"
-                    : "=h"(bytes)
-                    : "r"(reinterpret_cast<uint32_t&>(pair)));
+            FP8_ASM("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(
+                reinterpret_cast<uint32_t&>(pair)));
         }
         return bytes;
     };

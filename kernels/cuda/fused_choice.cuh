@@ -29,33 +29,40 @@ inline bool library_is_faster(const Queue& queue, const Matmul& op) {
     return 1.1 * perfect_waves * steps + 6 < waves * steps;
 }
 
-// The count that takes the fewest steps. Splits of a tile that end together add one after the other.
+// The one that takes the fewest steps. Splits of a tile that end together add one after the other.
 // `hidden_adds` says whether all but a block's last additions run behind products.
-inline int best_splits(const Queue& queue, int64_t pairs, int64_t steps, bool hidden_adds) {
+inline Division best_division(const Queue& queue, int pairs, int steps, bool hidden_adds) {
     constexpr int most_splits = 16, steps_to_add = 6;
-    const int64_t places = queue.multiprocessors / 2;
-    if (2 * pairs * Accumulate<false>::turns_per_tile > Queue::counter_count) return 1;
-    const auto cost = [&](int splits) {
-        return ceil_div(pairs * splits, places) * (ceil_div(steps, splits) + (hidden_adds ? 1 : 4)) +
-               std::min<int64_t>(splits, ceil_div(places, pairs)) * steps_to_add;
+    const int places = queue.multiprocessors / 2, per_job = hidden_adds ? 1 : steps_to_add;
+    const auto cost = [&](Division division) {
+        const auto [whole, splits] = division;
+        const int rest = pairs - whole, in_line = rest ? std::min<int>(splits, ceil_div(places, rest)) : 1;
+        return ceil_div(whole, places) * (steps + per_job) +
+               ceil_div(rest * splits, places) * (ceil_div(steps, splits) + per_job) + in_line * steps_to_add;
     };
-    int best = 1;
-    for (int splits = 2; splits <= most_splits; ++splits) best = cost(splits) < cost(best) ? splits : best;
+    Division best{pairs, 1};
+    for (int whole = pairs / places * places; whole >= 0; whole -= places) {
+        if (2 * (pairs - whole) * turns_per_tile > Queue::counter_count) break;
+        for (int splits = 2; splits <= most_splits; ++splits)
+            best = std::ranges::min(best, {whole, splits}, {}, cost);
+    }
     return best;
 }
 
 // a and b are as `launch_matmul` takes them.
-template <class In, RowOrder Order, bool MayHaveBias = true, bool Replaces = false>
+template <class In, Adding Kind, RowOrder Order = RowOrder::plain>
 void launch_accumulate(const Queue& queue, Tensor a, Tensor b, Tensor out, Tensor bias_gradient = {}) {
+    if constexpr (Kind == Adding::with_bias) {
+        if (!bias_gradient) return launch_accumulate<In, Adding::only, Order>(queue, a, b, out);
+    }
+    using Add = Accumulate<Kind, Order>;
     const Operand left(a, In::a_depth == Depth::down), right(b, In::b_depth == Depth::across);
-    const int splits = best_splits(queue, tile_pairs(left.rows(), right.cols()),
-                                   ceil_div(left.cols(), stage_depth(a.type)), !In::promotes);
-    const auto launch_as = [&]<bool WithBias>() {
-        const Accumulate<WithBias, Order, Replaces> add{
-            {}, out, splits, queue.counters, bias_gradient.as<float>(), b.scaling};
-        launch_matmul<In>(queue, a, b, add, splits);
-    };
-    bias_gradient ? launch_as.template operator()<MayHaveBias>() : launch_as.template operator()<false>();
+    const Division division = best_division(queue, tile_pairs(left.rows(), right.cols()),
+                                            ceil_div(left.cols(), stage_depth(a.type)), !In::promotes);
+    const Add add{
+        {},       Add::map(out), int(out.rows), division.splits, queue.counters, bias_gradient.as<float>(),
+        b.scaling};
+    launch_matmul<In>(queue, a, b, add, division);
 }
 
 // Whether it ran. See `try_fused_matmul`.

@@ -57,7 +57,7 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::TimesSlopes
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Accumulate& accumulate) {
     if (!op.a.transposed || op.b.transposed) return false;
-    launch_accumulate<Bf16Inputs<Depth::down, Depth::down>, RowOrder::plain>(
+    launch_accumulate<Bf16Inputs<Depth::down, Depth::down>, Adding::with_bias>(
         queue, op.a.values, op.b.values, op.out, accumulate.bias_gradient);
     return true;
 }

@@ -28,15 +28,24 @@ using Fp8Forward = Inputs<Type::e4m3, Depth::across, Type::e4m3, Depth::across>;
 
 constexpr int stage_depth(Type type) { return panel_row_bytes / size_of(type); }
 constexpr int square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
-constexpr int longest_period = 4, periods_of_notice = 3;
+constexpr int longest_period = 4;
+
+// The first `whole` pairs of tiles take all of the depth. Each of the others is cut into `splits` along it.
+struct Division {
+    int whole = 0, splits = 1;
+};
 
 struct Problem {
     CUtensorMap a, b[2];  // b has a second half where it is gated
     const Scaling *a_scaling, *b_scaling;
-    int cols, pairs_down, tiles_across, splits, steps;
-    int period, notice;  // the steps between promotions, and the one before which to call `anticipate`
+    int cols, pairs_down, tiles_across;
+    Division division;
+    int whole_steps, split_steps;
+    int period;  // the steps between promotions
 
-    __host__ __device__ int pairs() const { return pairs_down * tiles_across * splits; }
+    // A job is a pair of tiles, or one split of them.
+    __host__ __device__ int split_pairs() const { return pairs_down * tiles_across - division.whole; }
+    __host__ __device__ int jobs() const { return division.whole + split_pairs() * division.splits; }
 };
 
 template <class In, class Epilogue>
@@ -103,24 +112,34 @@ private:
     }
 
     // Tiles go down a strip of rows before they go across, so those in progress share most of their operands.
-    __device__ static Tile locate(const Problem& p, unsigned index) {
+    __device__ static Tile locate(const Problem& p, unsigned job) {
         constexpr unsigned strip = 8;
-        const unsigned across = p.tiles_across, count = p.pairs_down * across, pair = index % count;
+        const unsigned across = p.tiles_across, whole = p.division.whole;
+        const unsigned split = is_split(p, job) ? (job - whole) / p.split_pairs() : 0,
+                       pair = job - split * p.split_pairs();
         const unsigned top = pair / (strip * across) * strip, height = min(strip, p.pairs_down - top);
         const unsigned within = pair - top * across;
         return {int(2 * (top + within % height) + side()) * tile_rows, int(within / height) * tile_cols,
-                int(2 * pair + side()), int(index / count)};
+                is_split(p, job) ? int(2 * (pair - whole) + side()) : -1, int(split)};
+    }
+
+    __device__ static bool is_split(const Problem& p, int job) {
+        return Epilogue::may_split && job >= p.division.whole;
+    }
+    __device__ static int steps_of(const Problem& p, int job) {
+        return is_split(p, job) ? p.split_steps : p.whole_steps;
     }
 
     __device__ static void produce(Shared& shared, const Problem& p) {
         Cursor<stages> at;
-        for (int index = blockIdx.x / 2; index < p.pairs(); index += gridDim.x / 2) {
-            const Tile tile = locate(p, index);
+        for (int job = blockIdx.x / 2; job < p.jobs(); job += gridDim.x / 2) {
+            const Tile tile = locate(p, job);
+            const int first = tile.split * p.split_steps, end = first + steps_of(p, job);
 #pragma unroll 1
-            for (int step = 0; step < p.steps; ++step, at.step()) {
+            for (int step = first; step < end; ++step, at.step()) {
                 shared.ring.await_room(at);
-                load_stage(p, tile, (tile.split * p.steps + step) * depth,
-                           shared_address(shared.stage[at.slot]), shared.ring.filled[at.slot]);
+                load_stage(p, tile, step * depth, shared_address(shared.stage[at.slot]),
+                           shared.ring.filled[at.slot]);
             }
         }
         // The other block's warps arrive at this one's barriers, so it must outlive their last reads.
@@ -158,24 +177,24 @@ private:
         const float scale = In::fp8 ? scale_of(p.a_scaling) * scale_of(p.b_scaling) : 1, unscale = 1 / scale;
         Worker<Epilogue> worker{{shared.patches[warp], shared.patch_loaded[warp]}, {epilogue}};
         Cursor<stages> at;
-        at.skip(first_turn * p.steps);
+        at.skip(first_turn * steps_of(p, blockIdx.x / 2));
         float factor = unscale;
         if constexpr (In::promotes) factor *= worker.factor();
 
-        for (int index = blockIdx.x / 2 + first_turn * stride; index < p.pairs();
-             index += own_bands * stride) {
-            Tile tile = locate(p, index);
+        for (int job = blockIdx.x / 2 + first_turn * stride; job < p.jobs(); job += own_bands * stride) {
+            Tile tile = locate(p, job);
             tile.row += (In::promotes ? warp : warp % 4) * warp_rows;
             if (!In::promotes) tile.scale = scale, tile.unscale = unscale;
             Sums sums;
             epilogue.start(sums, tile, worker);
             with_width(p, tile, [&]<int Width>() {
                 if constexpr (In::promotes) {
-                    multiply_promoting<Width>(shared, p, at, sums, factor, warp,
-                                              [&] { epilogue.anticipate(tile); });
+                    multiply_promoting<Width>(shared, at, steps_of(p, job), p.period, sums, factor, warp,
+                                              [&] { epilogue.anticipate(tile, worker); });
                 } else {
-                    multiply_in_turn<Width>(shared, p, at, sums, warpgroup, index >= stride,
-                                            index + stride < p.pairs());
+                    multiply_in_turn<Width>(shared, at, steps_of(p, job), sums, warpgroup, job >= stride,
+                                            job + stride < p.jobs());
+                    at.skip(steps_of(p, job + stride));
                 }
             });
             epilogue.finish(sums, tile, worker);
@@ -194,12 +213,12 @@ private:
     }
 
     template <int Width>
-    __device__ static void multiply_in_turn(Shared& shared, const Problem& p, Cursor<stages>& at, Sums& sums,
+    __device__ static void multiply_in_turn(Shared& shared, Cursor<stages>& at, int steps, Sums& sums,
                                             int warpgroup, bool follows, bool is_followed) {
         pin(sums);
         int previous = 0;
 #pragma unroll 1
-        for (int step = 0; step < p.steps; ++step, at.step()) {
+        for (int step = 0; step < steps; ++step, at.step()) {
             // Outside the loop, ptxas would wait first and only then give the sums their first values.
             if (step == 0 && follows) await_turn(warpgroup);
             shared.ring.await_data(at);
@@ -212,20 +231,18 @@ private:
         wgmma_wait<0>();
         pin(sums);
         release(shared, previous);
-        at.skip(p.steps);
     }
 
     template <int Width>
-    __device__ static void multiply_promoting(Shared& shared, const Problem& p, Cursor<stages>& at,
+    __device__ static void multiply_promoting(Shared& shared, Cursor<stages>& at, int steps, int period,
                                               Sums& sums, float factor, int warp, const auto& anticipate) {
 #pragma unroll 1
-        for (int first = 0; first < p.steps; first += p.period) {
-            if (first == p.notice) anticipate();
+        for (int to_go = steps; to_go > 0; to_go -= period) {
             float recent[1][Width / 2];
             shared.ring.await_data(at);
             multiply_stage<Width>(recent, shared_address(shared.stage[at.slot]), warp, false);
 #pragma unroll 1
-            for (int left = min(p.period, p.steps - first); left > 1; --left) {
+            for (int left = min(period, to_go); left > 1; --left) {
                 const int previous = at.slot;
                 at.step();
                 shared.ring.await_data(at);
@@ -233,6 +250,7 @@ private:
                 wgmma_wait<1>();
                 release(shared, previous);
             }
+            if (to_go == steps) anticipate();
             wgmma_wait<0>();
             pin(recent);
             release(shared, at.slot);
@@ -266,7 +284,7 @@ private:
                 const uint64_t left = advance(
                                    a, band * square_bytes + slice_offset<In::a_depth, tile_rows>(slice)),
                                right = advance(b, slice_offset<In::b_depth, b_cols>(slice));
-                auto& own = reinterpret_cast<float(&)[Width / 2]>(sums[band]);
+                auto& own = reinterpret_cast<float (&)[Width / 2]>(sums[band]);
                 if constexpr (transposes) {
                     wgmma<In::a_type, In::b_type>(own, a_words[i], right, add || slice > 0);
                 } else if constexpr (In::fp8) {
@@ -302,27 +320,27 @@ __global__ void __launch_bounds__(Shape::threads, 1) IN_PAIRS
 
 // a and b are as stored: a is [m, k] and b [n, k] if their depth runs across, and else [k, m] and [k, n].
 template <class In, class Epilogue>
-void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilogue, int splits = 1) {
+void launch_matmul(const Queue& queue, Tensor a, Tensor b, const Epilogue& epilogue, Division division = {}) {
     using Shape = Kernel<In, Epilogue>;
     constexpr int halves = Epilogue::gated ? 2 : 1;
     const Operand left(a, In::a_depth == Depth::down), right(b, In::b_depth == Depth::across);
+    const int steps = ceil_div(left.cols(), stage_depth(a.type));
     Problem p{.a = map_boxes(a, Shape::a_box_rows),
               .a_scaling = a.scaling,
               .b_scaling = b.scaling,
               .cols = int(right.cols()),
               .pairs_down = int(ceil_div(left.rows(), 2 * tile_rows)),
               .tiles_across = int(ceil_div(right.cols() / halves, Shape::tile_cols)),
-              .splits = splits,
-              .steps = int(ceil_div(left.cols(), stage_depth(a.type) * splits))};
-    const int periods = ceil_div(p.steps, longest_period);
-    p.period = ceil_div(p.steps, periods);
-    p.notice = std::max(0, periods - periods_of_notice) * p.period;
+              .division = division,
+              .whole_steps = steps,
+              .split_steps = int(ceil_div(steps, division.splits)),
+              .period = int(ceil_div(steps, ceil_div(steps, longest_period)))};
     for (int half = 0; half < halves; ++half) {
         const Tensor part = b.row_range(half * b.rows / halves, b.rows / halves);
         p.b[half] =
             Epilogue::run > 2 ? map_dealt_rows(part, Epilogue::run) : map_boxes(part, Shape::b_box_rows);
     }
-    launch_overlapped(matmul_kernel<Shape, Epilogue>, 2 * std::min(queue.multiprocessors / 2, p.pairs()),
+    launch_overlapped(matmul_kernel<Shape, Epilogue>, 2 * std::min(queue.multiprocessors / 2, p.jobs()),
                       Shape::threads, sizeof(typename Shape::Shared), queue, p, epilogue);
 }
 

@@ -25,8 +25,7 @@ bool run(const Queue& queue, const Matmul& op, const Kind& epilogue) {
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Store& store) {
     // The head's input gradient: its depth is the whole vocabulary, and so is split.
     if (op.out.type == Type::f32 && !is_forward(op) && !store.bias && !store.residual) {
-        launch_accumulate<Fp8Backward<>, RowOrder::plain, false, true>(queue, op.a.values, b_rows(op),
-                                                                       op.out);
+        launch_accumulate<Fp8Backward<>, Adding::from_zero>(queue, op.a.values, b_rows(op), op.out);
         return true;
     }
     if (op.out.type != Type::bf16 || library_is_faster(queue, op)) return false;
@@ -53,10 +52,9 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Activate& a
 }
 
 bool run_fused(const Queue& queue, const Matmul& op, const epilogue::TimesSlopes& times) {
-    const int halves = op.out.cols / op.b.cols();
-    const ByteRows out(op.out, halves), slopes(times.slopes, halves);
-    return halves == 2 ? run<Fp8Backward<>>(queue, op, TimesSlopesFp8<2>{{}, out, slopes})
-                       : run<Fp8Backward<>>(queue, op, TimesSlopesFp8<1>{{}, out, slopes});
+    return op.out.cols == op.b.cols()
+               ? run<Fp8Backward<>>(queue, op, TimesSlopesFp8<1>(op.out, times.slopes))
+               : run<Fp8Backward<>>(queue, op, TimesSlopesFp8<2>(op.out, times.slopes));
 }
 
 // The kernel can transpose only its left operand, so where it is a that has the twin, the two change places.
@@ -64,11 +62,12 @@ bool run_fused(const Queue& queue, const Matmul& op, const epilogue::Accumulate&
     const Tensor a = op.a.values, b = op.b.values;
     if (!op.a.transposed) return false;
     if (b.twin()) {
-        launch_accumulate<Fp8Backward<Depth::down>, RowOrder::interleaved>(queue, a, b.twin(), op.out,
-                                                                           accumulate.bias_gradient);
+        launch_accumulate<Fp8Backward<Depth::down>, Adding::with_bias, RowOrder::interleaved>(
+            queue, a, b.twin(), op.out, accumulate.bias_gradient);
     } else {
         using Flipped = Inputs<Type::e4m3, Depth::down, Type::e5m2, Depth::across>;
-        launch_accumulate<Flipped, RowOrder::interleaved_and_flipped, false>(queue, b, a.twin(), op.out);
+        launch_accumulate<Flipped, Adding::only, RowOrder::interleaved_and_flipped>(queue, b, a.twin(),
+                                                                                    op.out);
     }
     return true;
 }

@@ -13,15 +13,15 @@ using namespace fused;
 namespace {
 
 struct Head {
-    Rows<BF16> x, weight, dlogits;  // `softmax` needs only the last
+    Rows<BF16> x, weight, dlogits;
     const int32_t* targets;
     float *losses, *row_scales;
     int rows, width, vocab, padded_vocab;
     float scale;
 
     explicit Head(const LogitsLoss& op)
-        : x(is_fp8(op.x.type) ? Tensor{} : op.x),
-          weight(is_fp8(op.x.type) ? Tensor{} : op.weight),
+        : x(op.x),
+          weight(op.weight),
           dlogits(op.dlogits),
           targets(op.targets.as<int32_t>()),
           losses(op.losses.as<float>()),
@@ -104,19 +104,21 @@ struct Exponentials : Epilogue {
     float* partial_sums;  // [tiles across, rows]
 
     __device__ void start(auto& sums, Tile tile, auto&) const {
+        float target_logits[2 * bands];
+        tile.load_by_row(target_logits, head.losses, head.rows);
 #pragma unroll
         for (int band = 0; band < bands; ++band) {
-            const float target_logit[2] = {head.losses[row(tile, band, 0)], head.losses[row(tile, band, 1)]};
 #pragma unroll
-            for (int i = 0; i < cols / 2; ++i) sums[band][i] = -target_logit[row_half(i)];
+            for (int i = 0; i < cols / 2; ++i) sums[band][i] = -target_logits[2 * band + row_half(i)];
         }
     }
 
     __device__ void finish(auto& sums, Tile tile, auto& patches) const {
+        int targets[2 * bands];
+        tile.load_by_row(targets, head.targets, head.rows);
 #pragma unroll
         for (int band = 0; band < bands; ++band) {
-            const int target[2] = {head.targets[row(tile, band, 0)] - tile.col,
-                                   head.targets[row(tile, band, 1)] - tile.col};
+            const int target[2] = {targets[2 * band] - tile.col, targets[2 * band + 1] - tile.col};
             if (unsigned(target[0]) < cols || unsigned(target[1]) < cols || tile.col + cols > head.vocab) {
 #pragma unroll
                 for (int i = 0; i < cols / 2; ++i) {
@@ -147,11 +149,6 @@ struct Exponentials : Epilogue {
                     partial_sums[tile.col / cols * head.rows + own_row] = others[h];
             }
         }
-    }
-
-    // Rows past the end borrow the last one's target.
-    __device__ int row(Tile tile, int band, int half) const {
-        return min(tile.thread_row(band, half), head.rows - 1);
     }
 };
 
@@ -205,12 +202,12 @@ void launch_fused(const Queue& queue, const LogitsLoss& op) {
     });
 }
 
-}  // namespace
-
 void launch_plain(const Queue& queue, const LogitsLoss& op) {
     queue.cublas->multiply(queue.stream, op.x, transposed(op.weight), op.dlogits);
     launch_kernel(softmax_kernel, op.x.rows, block_warps * warp_lanes, 0, queue, Head(op));
 }
+
+}  // namespace
 
 void launch(const Queue& queue, const LogitsLoss& op) {
     if (op.x.rows == 0) return;

@@ -3,8 +3,6 @@
 
 #include "kernels/cuda/vectors.cuh"
 
-// The library's matmul, and a softmax pass over BF16 dlogits.
-void launch_plain(const Queue& queue, const LogitsLoss& op);
 void launch_fp8(const Queue& queue, const LogitsLoss& op);
 
 // Calls `work` on as many of the op's rows at a time as the workspace has room for.

@@ -4,6 +4,7 @@
 // epilogue takes them from the greatest in their row of the tile, and stores them as E4M3. One pass over
 // these bytes then puts a row's tiles on one footing, as E5M2. The loss comes from sums that were never
 // rounded.
+#include "kernels/cuda/cublas.cuh"
 #include "kernels/cuda/fused_matmul.cuh"
 #include "kernels/cuda/logits_loss.cuh"
 
@@ -13,9 +14,22 @@ namespace {
 
 [[maybe_unused]] constexpr float stored_top = 8;  // a tile's greatest exponential is stored as 2^8
 
-// Of one row of one tile, without the target: its exponentials are 2^(logit log2(e) - offset).
+// Of some columns of a row, without the target: their exponentials are 2^(logit log2(e) - offset).
 struct alignas(8) Part {
-    float offset, sum;
+    float offset = -1e30f, sum = 0;
+
+    __device__ void add(Part other) {
+        const float higher = fmaxf(offset, other.offset);
+        *this = {higher, sum * fast_exp2(offset - higher) + other.sum * fast_exp2(other.offset - higher)};
+    }
+
+    // The whole block calls, once.
+    __device__ Part over_block() const {
+        Part all{block_max(offset)};
+        all.sum = sum * fast_exp2(offset - all.offset);
+        sum_over_x(all.sum);
+        return all;
+    }
 };
 
 struct Head {
@@ -34,6 +48,23 @@ struct Head {
           scale(op.scale) {}
 
     __device__ unsigned char* row(int index) const { return dlogits.data + index * dlogits.stride; }
+
+    // What a row's exponentials are multiplied by, so that they sum to its target's entry.
+    __device__ float factor(int index, Part others) const {
+        return targets[index] >= 0 && others.sum > 0 ? fp8_target_gradient / others.sum : 0;
+    }
+
+    // The whole block calls, once it has stored the row.
+    __device__ void finish(int index, Part others, float target_logit) const {
+        __syncthreads();
+        if (threadIdx.x != 0) return;
+        const bool counts = targets[index] >= 0;
+        if (counts) row(index)[targets[index]] = pack_fp8<Type::e5m2>(-fp8_target_gradient, 0, 0, 0);
+        const float odds_against =
+            (others.offset + log2f(others.sum)) / log2_e - target_logit;  // their logarithm
+        losses[index] = counts ? fmaxf(odds_against, 0) + log1pf(expf(-fabsf(odds_against))) : 0;
+        row_scales[index] = counts ? scale / fp8_target_gradient / (1 + expf(-odds_against)) : 0;
+    }
 };
 
 struct Exponentials : Epilogue {
@@ -47,10 +78,7 @@ struct Exponentials : Epilogue {
     };
 
     __device__ void start(auto& sums, Tile tile, Carried& carried) const {
-#pragma unroll
-        for (int line = 0; line < 2 * bands; ++line)
-            carried.targets[line] =
-                head.targets[min(tile.thread_row(line / 2, line % 2), head.dlogits.rows - 1)];
+        tile.load_by_row(carried.targets, head.targets, head.dlogits.rows);
         clear(sums);
     }
 
@@ -116,11 +144,6 @@ struct Exponentials : Epilogue {
     }
 };
 
-__device__ void mark_target(const Head& head, int row) {
-    if (head.targets[row] >= 0)
-        head.row(row)[head.targets[row]] = pack_fp8<Type::e5m2>(-fp8_target_gradient, 0, 0, 0);
-}
-
 // Four E4M3 values times a factor, as E5M2.
 __device__ uint32_t rescaled(uint32_t word, __half2 factor) {
     return pack_fp8<Type::e5m2>(e4m3_halves(word, 0) * factor, e4m3_halves(word, 1) * factor);
@@ -132,21 +155,15 @@ __global__ void __launch_bounds__(block_threads)
     await_earlier_kernels();
     extern __shared__ float offsets[];
     const int row = gridDim.x - 1 - blockIdx.x;
-    float top = -INFINITY, others = 0;
+    Part own;
     for (int tile = threadIdx.x; tile < tiles_across; tile += block_threads) {
         const Part part = parts[tile * head.dlogits.rows + row];
         offsets[tile] = part.offset;
-        const float higher = fmaxf(top, part.offset);
-        others = others * fast_exp2(top - higher) + part.sum * fast_exp2(part.offset - higher);
-        top = higher;
+        own.add(part);
     }
-    const float own_top = top;
-    top = block_max(top);
-    others *= fast_exp2(own_top - top);
-    sum_over_x(others);
+    const Part others = own.over_block();
+    const float factor = head.factor(row, others);
 
-    const bool counts = head.targets[row] >= 0;
-    const float factor = counts && others > 0 ? fp8_target_gradient / others : 0;
     constexpr int batch = 4, piece = sizeof(uint4);
     uint4* const pieces = reinterpret_cast<uint4*>(head.row(row));
     const int count = head.dlogits.cols / piece;
@@ -160,37 +177,50 @@ __global__ void __launch_bounds__(block_threads)
         for (int i = 0; i < batch; ++i) {
             const unsigned at = first + i * block_threads;
             if (at >= count) break;
-            const __half2 own =
-                __float2half2_rn(factor * fast_exp2(offsets[at / (Epilogue::cols / piece)] - top));
-            pieces[at] = {rescaled(words[i].x, own), rescaled(words[i].y, own), rescaled(words[i].z, own),
-                          rescaled(words[i].w, own)};
+            const __half2 by =
+                __float2half2_rn(factor * fast_exp2(offsets[at / (Epilogue::cols / piece)] - others.offset));
+            pieces[at] = {rescaled(words[i].x, by), rescaled(words[i].y, by), rescaled(words[i].z, by),
+                          rescaled(words[i].w, by)};
         }
     }
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    mark_target(head, row);
-    const float odds_against = (top + log2f(others)) / log2_e - head.losses[row];  // their logarithm
-    head.losses[row] = counts ? fmaxf(odds_against, 0) + log1pf(expf(-fabsf(odds_against))) : 0;
-    head.row_scales[row] = counts ? head.scale / fp8_target_gradient / (1 + expf(-odds_against)) : 0;
+    head.finish(row, others, head.losses[row]);
 }
 
-// From the BF16 gradients of a plain softmax. A block to a row.
-__global__ void __launch_bounds__(block_threads) round_kernel(const Head head, Rows<BF16> gradients) {
+// For other cards, from BF16 logits. A block to a row.
+constexpr int softmax_threads = 512;
+__global__ void __launch_bounds__(softmax_threads) softmax_kernel(const Head head, Rows<BF16> logits) {
     const int row = blockIdx.x, target = head.targets[row];
-    const float others = target < 0 ? 0 : -float(gradients[row][target]);
-    const float factor = others > 1e-30f ? fp8_target_gradient / others : 0;
-    for (int col = threadIdx.x * pack_size; col < head.dlogits.cols; col += block_threads * pack_size) {
-        const Packed x = load(gradients[row] + col);
-        const auto word = [&](int i) {
-            return pack_fp8<Type::e5m2>(x[i] * factor, x[i + 1] * factor, x[i + 2] * factor,
-                                        x[i + 3] * factor);
-        };
-        *reinterpret_cast<uint2*>(head.row(row) + col) = {word(0), word(4)};
-    }
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    mark_target(head, row);
-    head.row_scales[row] *= others / fp8_target_gradient;
+    const auto for_each_pack = [&](const auto& body) {
+#pragma unroll 4
+        for (int col = threadIdx.x * pack_size; col < head.dlogits.cols; col += softmax_threads * pack_size) {
+            Floats x = load(logits[row] + col);
+            if (unsigned(target - col) < pack_size || col + pack_size > head.vocab) {
+#pragma unroll
+                for (int i = 0; i < pack_size; ++i)
+                    x[i] = col + i == target || col + i >= head.vocab ? -INFINITY : x[i];
+            }
+            body(x, col);
+        }
+    };
+
+    Part own;
+    for_each_pack([&](const Floats& x, int) {
+        Part pack;
+#pragma unroll
+        for (const float logit : x.values) pack.offset = fmaxf(pack.offset, logit * log2_e);
+#pragma unroll
+        for (const float logit : x.values) pack.sum += fast_exp2(logit * log2_e - pack.offset);
+        own.add(pack);
+    });
+    const Part others = own.over_block();
+    const float factor = head.factor(row, others);
+    for_each_pack([&](Floats x, int col) {
+#pragma unroll
+        for (float& logit : x.values) logit = factor * fast_exp2(logit * log2_e - others.offset);
+        *reinterpret_cast<uint2*>(head.row(row) + col) = {pack_fp8<Type::e5m2>(x[0], x[1], x[2], x[3]),
+                                                          pack_fp8<Type::e5m2>(x[4], x[5], x[6], x[7])};
+    });
+    head.finish(row, others, float(logits[row][max(target, 0)]));
 }
 
 }  // namespace
@@ -207,9 +237,8 @@ void launch_fp8(const Queue& queue, const LogitsLoss& op) {
         });
     }
     in_lots(op, cols * sizeof(BF16), [&](const LogitsLoss& lot) {
-        LogitsLoss wide = lot;
-        wide.dlogits = {queue.workspace, Type::bf16, lot.x.rows, cols};
-        launch_plain(queue, wide);
-        launch_kernel(round_kernel, lot.x.rows, block_threads, 0, queue, Head(lot), wide.dlogits);
+        const Tensor logits{queue.workspace, Type::bf16, lot.x.rows, cols};
+        queue.cublas->multiply(queue.stream, lot.x, transposed(op.weight), logits);
+        launch_kernel(softmax_kernel, lot.x.rows, softmax_threads, 0, queue, Head(lot), logits);
     });
 }

@@ -98,8 +98,8 @@ void pad_twin(const Queue& queue, const Tensor& twin, void* to) {
 // none gets one in the workspace, a lot at a time, and the last few rows of both get padded ones.
 void accumulate_through_twins(const Queue& queue, const Tensor& a, const Tensor& b, const Tensor& out) {
     require(bool(a.twin()) != bool(b.twin()), "internal error: one FP8 operand must have a twin");
-    constexpr int64_t widest =
-        4096;  // a lot this wide fills the card, and leaves room for a depth of twice as much
+    // A lot this wide fills the card, and leaves room for a depth of twice as much.
+    constexpr int64_t widest = 4096;
     const int64_t bare_cols = a.twin() ? b.cols : a.cols, lot_cols = lot_size(bare_cols, widest);
     const int64_t lot_rows = lot_size(a.rows, Queue::workspace_bytes / lot_cols),
                   whole_rows = a.rows / 16 * 16;

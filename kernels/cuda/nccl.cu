@@ -18,7 +18,7 @@ using Clock = std::chrono::steady_clock;
 
 std::string describe(ncclResult_t status, const char* doing) {
     std::string detail = ncclGetLastError(nullptr);
-    std::replace(detail.begin(), detail.end(), '\n', ' ');
+    std::ranges::replace(detail, '\n', ' ');
     return concat("NCCL failed while ", doing, ": ", detail.empty() ? ncclGetErrorString(status) : detail,
                   "; NCCL_DEBUG=INFO shows more");
 }

@@ -11,7 +11,8 @@ template <class Epilogue>
 class Patches {
 public:
     static constexpr int load_slots = Epilogue::load_slots, store_slots = Epilogue::store_slots;
-    using Slots = unsigned char[load_slots + store_slots][patch_bytes];
+    static constexpr int slot_bytes = Epilogue::slot_bytes;
+    using Slots = unsigned char[load_slots + store_slots][slot_bytes];
 
     __device__ Patches(Slots& memory, Barrier* loaded) : memory_(shared_address(memory)), loaded_(loaded) {}
 
@@ -19,27 +20,40 @@ public:
     // slot may be requested again after a store has followed its receive: the store's fence frees it.
     __device__ void request(int nth, const CUtensorMap& map, Box box) {
         if (!elect_one()) return;
-        loaded_[nth % load_slots].arrive_expecting(patch_bytes);
+        loaded_[nth % load_slots].arrive_expecting(slot_bytes);
         load_box(load_slot(nth), map, box, loaded_[nth % load_slots]);
     }
 
-    __device__ void receive(int nth, uint32_t (&pairs)[patch_pairs]) {
+    // Returns where the patch lies.
+    __device__ uint32_t receive(int nth) {
         loaded_[nth % load_slots].wait(parity_);
-        load_rows<warp_rows>(pairs, load_slot(nth), 0);
         parity_ ^= nth % load_slots == load_slots - 1;
+        return load_slot(nth);
+    }
+
+    // Stores a patch that was changed where it lies. Its slot is free after `await_stores_read`.
+    __device__ void send_back(int nth, const CUtensorMap& map, Box box) {
+        fence_for_accelerator();
+        __syncwarp();
+        if (elect_one()) store_box(map, box, load_slot(nth));
+    }
+
+    // Returns the next slot to store from, once it is free.
+    __device__ uint32_t claim() {
+        await_stores_read<store_slots - 1>();
+        __syncwarp();
+        return memory_ + stored_++ % store_slots * slot_bytes;
     }
 
     __device__ void store(const CUtensorMap& map, Box box, const uint32_t (&pairs)[patch_pairs]) {
-        const uint32_t slot = memory_ + stored_++ % store_slots * patch_bytes;
-        await_stores_read<store_slots - 1>();
-        __syncwarp();
+        const uint32_t slot = claim();
         store_rows<warp_rows>(slot, pairs);
         if (elect_one()) store_box(map, box, slot);
     }
 
 private:
     __device__ uint32_t load_slot(int nth) const {
-        return memory_ + (store_slots + nth % load_slots) * patch_bytes;
+        return memory_ + (store_slots + nth % load_slots) * slot_bytes;
     }
 
     const uint32_t memory_;

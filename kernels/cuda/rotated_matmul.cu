@@ -20,9 +20,7 @@ struct Rotate : Activate<Activation::none, false, Epilogue::cols / HeadSize * He
     };
 
     __device__ void start(auto& sums, Tile tile, auto& worker) const {
-#pragma unroll
-        for (int line = 0; line < 2 * bands; ++line)
-            worker.positions[line] = positions[min(tile.thread_row(line / 2, line % 2), rows - 1)];
+        tile.load_by_row(worker.positions, positions, rows);
         Store::start(sums, tile, worker);
     }
 

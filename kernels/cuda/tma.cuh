@@ -11,11 +11,21 @@
 // row wide and `box_rows` high, and stops at the edge of its piece.
 CUtensorMap map_boxes(Tensor matrix, int box_rows, int64_t pieces_across = 1, int64_t pieces_down = 1);
 
+// The same for boxes of any width. In shared memory, rows of 64 or 128 bytes are `swizzled`.
+CUtensorMap map_shaped_boxes(Tensor matrix, int box_rows, int box_cols, int64_t pieces_across = 1,
+                             int64_t pieces_down = 1);
+
 // Describes an FP8 matrix, of a multiple of 4 * run rows, so that its rows arrive shuffled. As the right
 // operand of a product, it then deals each thread runs of `run` neighbouring columns where it would get
 // pairs.
 CUtensorMap map_dealt_rows(Tensor matrix, int run);
 constexpr int dealt_rows = 32;  // in a box
+
+// Where the byte at this offset of a box really lies.
+template <int RowBytes>
+__device__ __forceinline__ uint32_t swizzled(uint32_t offset) {
+    return offset ^ offset / 128 % (RowBytes / 16) * 16;
+}
 
 struct Box {
     int row, col;              // within the piece
@@ -103,8 +113,33 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, Box box, uint3
         : "memory");
 }
 
+// The same, adding to what is there.
+__device__ __forceinline__ void add_box(const CUtensorMap& map, Box box, uint32_t from) {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+        "cp.async.bulk.commit_group;" ::"l"(&map),
+        "r"(box.col), "r"(box.across), "r"(box.row), "r"(box.down), "r"(from)
+        : "memory");
+}
+
 // Until all but the last `Pending` of this thread's stores have read their shared memory.
 template <int Pending>
 __device__ __forceinline__ void await_stores_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// Blocks take turns at memory through a word in it. These two order a thread's bulk copies as well as its own
+// accesses.
+__device__ __forceinline__ void await_value(const unsigned* word, unsigned value) {
+    for (unsigned seen = ~value; seen != value;)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+__device__ __forceinline__ void publish_value(unsigned* word, unsigned value) {
+    asm volatile(
+        "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(
+            word),
+        "r"(value)
+        : "memory");
 }
