@@ -42,14 +42,16 @@ Optimizer::Optimizer(Machine machine, Arena& arena, const Layout& layout, const 
       squared_norm_(arena.take(Type::f32, 1, 1)),
       host_squared_norm_(pinned_.take(Type::f32, 1, 1)),
       updated_(layout.stages()) {
-    int64_t largest = 0;
+    std::array<int64_t, state_names.size()> largest{};  // by kind, since Muon's matrices lack one
     for (const Piece& piece : layout.pieces | std::views::join)
-        if (piece.site == Site::streamed) largest = std::max(largest, piece.share.size);
+        for (auto [most, values] : std::views::zip(largest, piece.state))
+            if (piece.site == Site::streamed) most = std::max(most, values.size());
     // One piece comes up while another goes down, and a third evens out their pace.
-    berths_.resize(largest ? 3 : 0);
+    berths_.resize(largest[0] ? 3 : 0);
     for (Berth& berth : berths_) {
-        berth.gradients = arena.take(Type::f32, 1, largest);
-        for (Tensor& values : berth.state) values = arena.take(Type::f32, 1, largest);
+        berth.gradients = arena.take(Type::f32, 1, largest[0]);
+        for (auto [values, most] : std::views::zip(berth.state, largest))
+            values = arena.take(Type::f32, 1, most);
     }
     if (offloaded_) berth_scratch_ = arena.split_off(muon_scratch_bytes(layout));
 }
