@@ -107,6 +107,8 @@ void dry_run(const Options& options) {
     const Job job(options, resumed, alone);
     if (!options.recipe.step_tokens && !options.plan.batch && !resumed)
         say(alone, "note: no --step-tokens, so this is the step that a large corpus gets");
+    if (hardware.fp8 && job.inputs.model.pretrained() && !resumed)
+        say(alone, "note: the run may keep some sublayers in BF16, which takes more memory than this plan");
     std::cout << plan_table(plan_training(options, job, hardware, resumed), job, hardware);
     check_output();
 }
