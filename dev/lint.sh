@@ -12,16 +12,17 @@ lint() {
 files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 batches=()
-lint clang-format-14 --dry-run --Werror < <(files '*.h' '*.cpp' '*.cu' '*.cuh')
+lint clang-format-22 --dry-run --Werror < <(files '*.h' '*.cpp' '*.cu' '*.cuh')
 lint shellcheck --external-sources < <(files '*.sh' '*.sbatch' .ci/run)
 lint ruff check --quiet < <(files '*.py')
 lint ruff format --check --quiet < <(files '*.py')
 lint mypy < <(files '*.py' ':!dev/tests')
 
 # clang cannot parse this CUDA Toolkit, so nvcc's warnings stand in for it in kernels/cuda. It reads GCC's
-# omp.h, less one attribute that it does not know.
-arguments=(-x c++ "$@" -fno-openmp -Wno-unknown-pragmas -idirafter "$(g++ -print-file-name=include)" '-D__malloc__(...)=')
+# C++ library, and its omp.h less one attribute that it does not know.
+arguments=(-x c++ "$@" --gcc-install-dir="$(dirname "$(g++ -print-libgcc-file-name)")"
+    -fno-openmp -Wno-unknown-pragmas -idirafter "$(g++ -print-file-name=include)" '-D__malloc__(...)=')
 batches=(-P "$(nproc)" -I{})
-lint clang-tidy-16 --quiet {} -- "${arguments[@]}" < <(files '*.cpp' '*.cu' ':!kernels/cuda') \
+lint clang-tidy-22 --quiet {} -- "${arguments[@]}" < <(files '*.cpp' '*.cu' ':!kernels/cuda') \
     2> >(grep -v ' warnings generated\.$' >&2)
 exit $status

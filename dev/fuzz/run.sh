@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fuzzes the parsers of safetensors headers, token shards and checkpoints, all at once, under the address and
-# undefined-behaviour sanitizers. Logs and findings go to build/fuzz. Needs clang-16 and libclang-rt-16-dev.
+# undefined-behaviour sanitizers. Logs and findings go to build/fuzz. Needs clang-22 and libclang-rt-22-dev.
 #
 #     dev/fuzz/run.sh [SECONDS [TARGET...]]
 set -euo pipefail
@@ -26,7 +26,7 @@ declare -A sources=(
 )
 for target in "${targets[@]}"; do
     read -ra files <<<"dev/fuzz/$target.cpp gpt/files.cpp ${sources[$target]}"
-    clang++-16 -std=c++20 -I. -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+    clang++-22 -std=c++23 --gcc-install-dir="$(dirname "$(g++ -print-libgcc-file-name)")" -I. -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
         "${files[@]}" -lz -o "$out/$target"
 done
 
