@@ -12,7 +12,7 @@
 # ARCHS=90a     builds for these cards; by default the ones present, or else `all`
 # TESTS=ops     puts only dev/tests/ops*_test.cpp into build/unit_tests
 
-VERSION := 0.2
+VERSION := 0.3
 COMMIT := $(or $(shell test -e .git && git describe --always --dirty --exclude=\* 2>/dev/null),unknown)
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 
