@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
+#include <print>
 
 #include "dev/tests/model_rig.h"
 #include "gpt/files.h"
@@ -119,7 +120,7 @@ TEST_P(WholeModel, MatchesPyTorch) {
         const Errors found = shares(*backend, recompute);
         for (const auto& [name, share] : found) EXPECT_LE(share, 1) << name << " with --recompute " << mode;
         const auto& [name, share] = *std::ranges::max_element(found, {}, &Errors::value_type::second);
-        std::printf("%-5s at worst %.2f of the tolerance, in the %s\n", mode, share, name.c_str());
+        std::println("{:5} at worst {:.2f} of the tolerance, in the {}", mode, share, name);
     }
 }
 

@@ -77,9 +77,7 @@ int main() try {
     time_way(
         "BF16 upcast on the host", *device, buckets,
         [&](int64_t index) { download(host_narrow, narrow, index); },
-        [&](int64_t index) {
-            host->run(CopyRows{part(host_narrow, index), part(host_wide, index)});
-        });
+        [&](int64_t index) { host->run(CopyRows{part(host_narrow, index), part(host_wide, index)}); });
 } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';
     return 1;

@@ -3,8 +3,8 @@
 //
 // It takes train_gpt's flags, trains for --steps steps, and reports the last:
 //     build/overlap --model gpt2-124m --train shard.bin --batch 16 --steps 4 --ranks 2
-#include <iomanip>
 #include <iostream>
+#include <print>
 
 #include "dev/forwarding_backend.h"
 #include "gpt/train/cadence.h"
@@ -116,8 +116,9 @@ private:
 void report(Backend& backend, const Timeline& timeline) {
     const auto at = [&](const Event& event) { return 1000 * backend.seconds_between(timeline.start, event); };
     const double backward_end = at(timeline.backward_end);
-    std::cout << "last forward pass ends at " << at(timeline.forward_end) << " ms, and backward at "
-              << backward_end << " ms; the host's AdamW took " << 1000 * timeline.host_seconds << " ms\n";
+    std::println(
+        "last forward pass ends at {:.1f} ms, and backward at {:.1f} ms; the host's AdamW took {:.1f} ms",
+        at(timeline.forward_end), backward_end, 1000 * timeline.host_seconds);
 
     const auto show = [&](const char* name, const Track& track) {
         if (track.spans.empty()) return;
@@ -125,9 +126,11 @@ void report(Backend& backend, const Timeline& timeline) {
         int early = 0;
         for (const auto& [begin, end] : track.spans)
             busy += at(end) - at(begin), early += at(begin) < backward_end;
-        std::cout << name << ": " << double(track.bytes) / 1e6 << " MB from " << at(track.spans.front().begin)
-                  << " to " << at(track.spans.back().end) << " ms, busy for " << busy << " ms; " << early
-                  << " of " << track.spans.size() << " began before backward ended\n";
+        std::println(
+            "{}: {:.1f} MB from {:.1f} to {:.1f} ms, busy for {:.1f} ms; {} of {} began before backward "
+            "ended",
+            name, double(track.bytes) / 1e6, at(track.spans.front().begin), at(track.spans.back().end), busy,
+            early, track.spans.size());
     };
     show("uploads for the update", timeline.uploads[forward]);
     show("downloads of the updated state", timeline.downloads[forward]);
@@ -159,14 +162,13 @@ void run(const Options& options, const Ranks& ranks) {
     Trainer trainer(machine, arenas, inputs.model.config, plan);
     trainer.optimizer().load({recipe.starting_values(inputs.model)}, 0);
 
-    std::cout << std::fixed << std::setprecision(1);
     for (int64_t step = 1; step <= recipe.steps; ++step) {
         const Stopwatch watch;
         device.begin_step();
         trainer.step(loader.next(), recipe.update(step), float(recipe.clip));
         if (ranks.rank() == 0)
-            std::cout << "step " << step << ": " << 1000 * watch.seconds() << " ms, "
-                      << double(recipe.step_tokens) / watch.seconds() << " tokens/s\n";
+            std::println("step {}: {:.1f} ms, {:.0f} tokens/s", step, 1000 * watch.seconds(),
+                         double(recipe.step_tokens) / watch.seconds());
     }
     if (ranks.rank() == 0) report(device, timeline);
 }

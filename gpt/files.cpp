@@ -1,13 +1,14 @@
 #include "gpt/files.h"
 
 #include <fcntl.h>
-#include <strings.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <system_error>
@@ -51,7 +52,7 @@ bool nests_deeper_than(std::string_view json, int limit) {
 
 MappedFile::MappedFile(const fs::path& path) {
     const OpenFile file(path);
-    struct stat status {};
+    struct stat status{};
     check(fstat(file.descriptor, &status) == 0, "read", path);
     require(S_ISREG(status.st_mode), path.string(), " is a folder or a pipe: give the path of a file");
     if (status.st_size == 0) return;
@@ -131,7 +132,7 @@ void refuse_failed_download(const fs::path& path, std::string_view start) {
     start = start.substr(0, 256);
     start.remove_prefix(std::min(start.size(), start.find_first_not_of(" \t\r\n\xEF\xBB\xBF")));
     const auto begins = [&](std::string_view text) {
-        return start.size() >= text.size() && strncasecmp(start.data(), text.data(), text.size()) == 0;
+        return std::ranges::starts_with(start, text, {}, [](uint8_t byte) { return std::tolower(byte); });
     };
     require(!begins("version https://git-lfs"), path.string(),
             " is a Git LFS pointer, not the file itself: run `git lfs pull`, or download the file");
@@ -155,7 +156,7 @@ nlohmann::json parse_json(std::string_view text, std::string_view origin) {
         // Keep the place and the cause, without the library's error code or its echo of the input.
         std::string_view cause = error.what();
         cause.remove_prefix(cause.find("] ") + 2);
-        if (text.find('\n') == text.npos && cause.starts_with("parse error at line 1, "))
+        if (!text.contains('\n') && cause.starts_with("parse error at line 1, "))
             cause.remove_prefix(cause.find("column"));
         fail(origin, " is not valid JSON (", cause.substr(0, cause.find("; last read")).substr(0, 200), ")");
     }

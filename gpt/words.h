@@ -3,13 +3,9 @@
 
 #include <cmath>
 #include <cstdint>
-#include <iomanip>
+#include <format>
 
 #include "kernels/error.h"
-
-inline std::string fixed(double value, int digits) {
-    return concat(std::fixed, std::setprecision(digits), value);
-}
 
 // "1 row", "12,345 rows"
 inline std::string counted(int64_t count, std::string_view noun) {
@@ -21,12 +17,12 @@ inline std::string counted(int64_t count, std::string_view noun) {
 // "12 MiB", "3.45 GiB"
 inline std::string amount(int64_t bytes) {
     const double mebibytes = double(bytes) / (1 << 20);
-    return mebibytes < 1024 ? fixed(std::ceil(mebibytes), 0) + " MiB" : fixed(mebibytes / 1024, 2) + " GiB";
+    return mebibytes < 1024 ? std::format("{:.0f} MiB", std::ceil(mebibytes))
+                            : std::format("{:.2f} GiB", mebibytes / 1024);
 }
 
 // "1:02:03"
 inline std::string clock_time(double seconds) {
     const int64_t whole = std::llround(seconds);
-    return concat(whole / 3600, ':', std::setfill('0'), std::setw(2), whole / 60 % 60, ':', std::setw(2),
-                  whole % 60);
+    return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }

@@ -15,9 +15,8 @@ constexpr int64_t size_of(Type type) { return is_fp8(type) ? 1 : type == Type::b
 
 // An FP8 tensor holds its values times `scale`, rounded to nearest even and saturated.
 struct Scaling {
-    float scale;  // a power of two, fixed for a step
-    float
-        largest;  // whoever writes the tensor raises this to its largest magnitude, before scale and rounding
+    float scale;    // a power of two, fixed for a step
+    float largest;  // of the magnitudes, before scale and rounding; whoever writes the tensor raises it
 };
 
 template <class Element>

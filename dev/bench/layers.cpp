@@ -11,8 +11,8 @@
 //
 // A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
 #include <deque>
+#include <format>
 #include <functional>
-#include <iomanip>
 #include <random>
 
 #include "dev/bench/profiler.h"
@@ -104,10 +104,8 @@ public:
         const Attention forward{matrix(), matrix(), matrix(), length, head_size, {}, matrix(), statistics()};
         const AttentionBackward backward{forward, matrix(), matrix(), matrix(), matrix(), statistics()};
         const std::string name = concat("attention ", sequences, "x", heads, "x", length, "x", head_size);
-        report(
-            name + " forward", {}, [] {}, [&](Device device) { device.run(forward); });
-        report(
-            name + " backward", {}, [] {}, [&](Device device) { device.run(backward); });
+        report(name + " forward", {}, [] {}, [&](Device device) { device.run(forward); });
+        report(name + " backward", {}, [] {}, [&](Device device) { device.run(backward); });
     }
 
     void pass(const std::string& preset, int64_t rows, int64_t length, const std::string& recompute) {
@@ -169,8 +167,7 @@ private:
         Arena counter;
         layer({idle, counter});
         calibrate(scales, [&] { fill_input(), layer({*gpu_, arena_}); });
-        const std::string memory =
-            concat(std::fixed, std::setprecision(3), double(counter.peak()) / (1 << 30), " GiB");
+        const std::string memory = std::format("{:.3f} GiB", double(counter.peak()) / (1 << 30));
         time(name + (scales ? " fp8" : ""), memory, [&] {
             const Arena::Scope scope(arena_);
             layer({profiler_, arena_});
@@ -191,8 +188,7 @@ private:
         const int repeats = std::max(1, int(duration / median_of(1)));
         profiler_.take_floor();
         const double seconds = median_of(repeats), floor = profiler_.take_floor() / repeats;
-        std::printf("%-50s %8.3f ms, floor %7.3f  %s\n", name.c_str(), 1e3 * seconds, 1e3 * floor,
-                    memory.c_str());
+        std::println("{:50} {:8.3f} ms, floor {:7.3f}  {}", name, 1e3 * seconds, 1e3 * floor, memory);
         if (shows_ops_) {
             work();  // keeps the queue full when timing starts
             profiler_.start();
@@ -278,6 +274,6 @@ int main(int argc, char** argv) try {
         }
     } while (!words.empty());
 } catch (const std::exception& error) {
-    std::fprintf(stderr, "bench: %s\n", error.what());
+    std::println(stderr, "bench: {}", error.what());
     return 1;
 }

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
+#include <print>
 #include <utility>
 #include <vector>
 
@@ -79,8 +79,8 @@ public:
         std::ranges::sort(lines, {},
                           [](const auto& named) { return named.second.floor_ms - named.second.ms; });
         for (const auto& [name, line] : lines) {
-            std::printf("    %-46s %4d calls %8.3f ms, floor %7.3f\n", name.c_str(), line.calls / repeats,
-                        line.ms, line.floor_ms);
+            std::println("    {:46} {:4} calls {:8.3f} ms, floor {:7.3f}", name, line.calls / repeats,
+                         line.ms, line.floor_ms);
         }
         timings_.clear();
         last_ = {};

@@ -42,7 +42,7 @@ protected:
 
     static Tokens counting(int32_t count, int32_t first = 0) {
         Tokens tokens(count);
-        std::iota(tokens.begin(), tokens.end(), first);
+        std::ranges::iota(tokens, first);
         return tokens;
     }
 

@@ -18,8 +18,7 @@ std::vector<Run> all_runs() {
     std::vector<Run> runs;
     for (const std::string backend : {"cpu", "cuda"}) {
         for (const OpCase& op_case : op_cases()) {
-            if (backend != "cpu" || op_case.name.find("large") == std::string::npos)
-                runs.push_back({backend, op_case});
+            if (backend != "cpu" || !op_case.name.contains("large")) runs.push_back({backend, op_case});
         }
     }
     return runs;
@@ -86,8 +85,7 @@ void expect_caught(const std::string& name, Type type, const std::vector<std::st
         cpu->run(op);
     });
     for (const std::string& complaint : complaints) {
-        EXPECT_NE(report.find(complaint), std::string::npos) << name << " missed " << complaint << ":\n"
-                                                             << report;
+        EXPECT_TRUE(report.contains(complaint)) << name << " missed " << complaint << ":\n" << report;
     }
 }
 

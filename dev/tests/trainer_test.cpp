@@ -138,7 +138,7 @@ struct Rig {
         std::vector<float> losses(steps);
         for (float& loss : losses) loss = step().loss;
         std::vector<float> result = state(0);
-        result.insert(result.end(), losses.begin(), losses.end());
+        result.append_range(losses);
         return result;
     }
 };

@@ -35,7 +35,7 @@ Fp8Survey survey_fp8(Model& model, const Batch& batch) {
     if (!(survey.harm > tolerable_own_harm)) return survey;
 
     std::vector<int64_t> sublayers(sublayer_count(model.config()));
-    std::iota(sublayers.begin(), sublayers.end(), 0);
+    std::ranges::iota(sublayers, 0);
     std::vector<double> own_harm;
     for (const int64_t sublayer : sublayers) {
         std::vector<int64_t> others = sublayers;

@@ -39,7 +39,7 @@ std::span<float> Generator::logits_after(std::span<const int32_t> text) {
         if (count == 1 && !step_) step_ = backend_.capture([this] { queue(1); });
         count == 1 ? step_() : queue(count);
         backend_.finish(backend_.record());
-        cached_.insert(cached_.end(), rest.begin(), rest.begin() + count);
+        cached_.append_range(rest.first(count));
     }
     return {host_logits_.as<float>(), size_t(model_.config().vocab)};
 }

@@ -1,5 +1,6 @@
 // Opening presets, configs, Hugging Face folders and llm.c model files.
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "gpt/files.h"
@@ -130,8 +131,7 @@ void refuse_part_of_run(const fs::path& path) {
                    run = folder.filename() == "model" ? folder.parent_path() : folder;
     require(!fs::exists(run / "checkpoints") && !fs::exists(path / "checkpoint.json"), path.string(),
             " holds no exported model; to export a run's newest checkpoint, repeat its command with "
-            "--resume, and "
-            "--steps set to that checkpoint's step");
+            "--resume, and --steps set to that checkpoint's step");
 }
 
 ModelSource open_folder(const fs::path& folder, Weights weights) {
@@ -143,7 +143,7 @@ ModelSource open_folder(const fs::path& folder, Weights weights) {
     if (fs::exists(generation))
         for (const int32_t token :
              JsonFields(read_json(generation), generation).tokens("eos_token_id", source.config.vocab))
-            if (std::ranges::count(ends, token) == 0) ends.push_back(token);
+            if (!std::ranges::contains(ends, token)) ends.push_back(token);
     source.weights = [](int64_t, std::span<float>) { fail("internal error: the weights are unopened"); };
     if (weights == Weights::mapped) source.weights = open_safetensors(folder, source.config);
     return source;
@@ -181,13 +181,12 @@ ModelSource open_llmc(const fs::path& path) {
     const bool fp32 = header.version == 3;
     size_t offset = 256 * sizeof(int32_t);
     for (const char* name : llmc_order) {
-        for (auto parameter = table.parameters.rbegin(); parameter != table.parameters.rend(); ++parameter) {
-            if (!parameter->name.ends_with(name)) continue;
-            const int64_t rows =
-                parameter->module == &Modules::tokens ? header.padded_vocab : parameter->rows;
-            const size_t bytes = rows * parameter->cols * (fp32 ? 4 : 2);
+        for (const Parameter& parameter : table.parameters | std::views::reverse) {
+            if (!parameter.name.ends_with(name)) continue;
+            const int64_t rows = parameter.module == &Modules::tokens ? header.padded_vocab : parameter.rows;
+            const size_t bytes = rows * parameter.cols * (fp32 ? 4 : 2);
             require(offset + bytes <= file.size(), origin, " is cut short; download it again");
-            model.tensors[parameter->parts[0].name] = {fp32 ? "F32" : "BF16", {}, file.substr(offset, bytes)};
+            model.tensors[parameter.parts[0].name] = {fp32 ? "F32" : "BF16", {}, file.substr(offset, bytes)};
             offset += bytes;
         }
     }

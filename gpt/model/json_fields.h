@@ -53,7 +53,7 @@ struct JsonFields {
 
     // Refuses a feature by name, unless it is absent or has one of these values.
     void allow_only(const std::string& key, const std::vector<json>& values) const {
-        if (!has(key) || std::ranges::count(values, fields.at(key)) > 0) return;
+        if (!has(key) || std::ranges::contains(values, fields.at(key))) return;
         if (values.empty()) fail(origin, ": ", key, " is not implemented; use a model without it");
         fail(origin, ": ", key, " = ", fields.at(key), " is not implemented; use a model that has one of ",
              json(values));

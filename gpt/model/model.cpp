@@ -108,7 +108,7 @@ void Model::train(const Batch& batch, float scale, Tensor loss_sum, StageOwner& 
 // own, which have been rounded by then, and only the first block's and the head's need room.
 RoundedWeights Model::take_rounded_weights(const Scales& scales) {
     RoundedWeights rounded{weights_, std::vector<std::vector<CopyRows>>(weights_.size())};
-    const auto move = [&](int stage, Module Modules::*module, Scaling* scalings, Role role, Tensor& vacant) {
+    const auto move = [&](int stage, Module Modules::* module, Scaling* scalings, Role role, Tensor& vacant) {
         if (!scalings) return;
         Tensor& weight = (rounded.stages[stage].*module).weight;
         const Tensor room =
@@ -240,7 +240,7 @@ Model::Inputs Model::upload(const Batch& batch) {
     const auto pack = [&](const std::vector<int32_t>& list) {
         const int64_t first = round_up(std::ssize(packed), padded_rows);
         packed.resize(first);
-        packed.insert(packed.end(), list.begin(), list.end());
+        packed.append_range(list);
         return room.col_range(first, std::ssize(list));
     };
     Inputs inputs{pack(batch.inputs), {batch.length, pack(batch.positions)}};

@@ -18,7 +18,7 @@ struct Row {
     };
 
     const char* name;
-    Module Modules::*module;
+    Module Modules::* module;
     Kind kind;
     int64_t inputs;
     bool has_bias;
@@ -69,7 +69,7 @@ std::vector<Row> embedding_rows(const Config& c) {
 // clang-format on
 
 // A row's weight or bias, as yet without a place. The prefixes go before our name and Hugging Face's.
-Parameter describe(const Config& config, const Row& row, Tensor Module::*member, const std::string& prefix,
+Parameter describe(const Config& config, const Row& row, Tensor Module::* member, const std::string& prefix,
                    const std::string& stored_prefix) {
     const bool bias = member == &Module::bias, matrix = !bias && row.kind != Row::norm;
     const bool gpt2 = config.family == Family::gpt2, transposed = gpt2 && matrix && row.kind != Row::lookup;

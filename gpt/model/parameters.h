@@ -46,8 +46,8 @@ struct Parameter {
     float init_mean, init_deviation;
     std::vector<Part> parts;
     std::vector<Projection> projections;  // one below the other; empty but for a block's matrices
-    Module Modules::*module;
-    Tensor Module::*member;
+    Module Modules::* module;
+    Tensor Module::* member;
 
     int64_t size() const { return rows * cols; }
     int64_t unpadded_size() const;

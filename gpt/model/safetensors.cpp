@@ -24,7 +24,7 @@ float from_fp16(uint16_t bits) {
 }
 
 bool is_list_of_sizes(const json& list) {
-    return list.is_array() && std::all_of(list.begin(), list.end(), [](const json& size) {
+    return list.is_array() && std::ranges::all_of(list, [](const json& size) {
                return size.is_number_unsigned() && size.get<uint64_t>() <= INT64_MAX;
            });
 }

@@ -31,7 +31,7 @@ Scales Scales::without(std::vector<int64_t> sublayers) const {
 }
 
 Scaling* Scales::of(int64_t sublayer) const {
-    return table_ && !std::ranges::count(left_out_, sublayer) ? any() + sublayer * role_count : nullptr;
+    return table_ && !std::ranges::contains(left_out_, sublayer) ? any() + sublayer * role_count : nullptr;
 }
 
 bool Scales::settle(Device device, const std::function<void()>& pass) const {

@@ -222,7 +222,8 @@ Example ChatFormat::example(const json& record, Encoder& encoder) const {
         example.trained.resize(example.tokens.size(), false);
         const size_t opening = turn.find(opening_);
         if (opening == std::string::npos || !turn.ends_with(closing_)) continue;
-        if (++answers > wanted.size() || !wanted[answers - 1]) continue;
+        ++answers;
+        if (answers > wanted.size() || !wanted[answers - 1]) continue;
         Tokens before;
         append_rendered(turn.substr(0, opening + opening_.size()), encoder, before);
         const auto answer =

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <format>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -46,7 +47,7 @@ private:
         if (valid == bytes.size()) return;
         fail(chunk.file, ", line ", chunk.first_line + std::ranges::count(bytes.substr(0, valid), '\n'),
              " is not UTF-8 text (it has ",
-             bytes[valid] ? concat("the byte 0x", std::hex, int(uint8_t(bytes[valid]))) : "a NUL byte",
+             bytes[valid] ? std::format("the byte {:#x}", uint8_t(bytes[valid])) : "a NUL byte",
              "): save the file as UTF-8, for example with iconv, or leave it out");
     }
 

@@ -22,7 +22,7 @@ HellaSwag::HellaSwag(const fs::path& path, int64_t vocabulary, const std::option
 }
 
 void HellaSwag::add_row(Tokens context, const Tokens& ending) {
-    context.insert(context.end(), ending.begin(), ending.end());
+    context.append_range(ending);
     rows_.push_back({std::move(context), std::ssize(ending)});
 }
 

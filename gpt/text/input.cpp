@@ -19,8 +19,7 @@ namespace {
 std::vector<fs::path> match_glob(const std::string& pattern) {
     if (pattern == "-" || fs::exists(pattern)) return {pattern};
     glob_t found{};
-    glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr,
-         &found);  // NOLINT(concurrency-mt-unsafe)
+    glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr, &found);
     std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
     globfree(&found);
     require(!paths.empty(), "no file matches ", pattern, ": check the path");
@@ -41,9 +40,8 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
         }
     }
     const auto any_named = [&](const char* part) {
-        return std::ranges::any_of(shards, [&](const fs::path& path) {
-            return path.stem().string().find(part) != std::string::npos;
-        });
+        return std::ranges::any_of(shards,
+                                   [&](const fs::path& path) { return path.stem().string().contains(part); });
     };
     require(!any_named("train") || !any_named("val"), folder.string(),
             " holds both training and validation shards: name them apart, as in --train '",
@@ -63,12 +61,15 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
 std::vector<fs::path> find_files(const std::vector<std::string>& sources) {
     std::vector<fs::path> files;
     std::set<fs::path> seen;
+    const auto add = [&](const fs::path& file) {
+        if (seen.insert(fs::absolute(file).lexically_normal()).second) files.push_back(file);
+    };
     for (const std::string& source : sources) {
         for (const fs::path& match : match_glob(source)) {
-            for (const fs::path& file :
-                 match != "-" && fs::is_directory(match) ? list_folder(match) : std::vector{match}) {
-                if (seen.insert(fs::absolute(file).lexically_normal()).second) files.push_back(file);
-            }
+            if (match != "-" && fs::is_directory(match))
+                std::ranges::for_each(list_folder(match), add);
+            else
+                add(match);
         }
     }
     return files;

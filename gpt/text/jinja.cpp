@@ -88,7 +88,7 @@ std::vector<Word> split_words(std::string_view source) {
         if (tag.empty()) return words;
 
         if (tag == "{#") {
-            require(source.find(close) != std::string_view::npos, "a comment is not closed");
+            require(source.contains(close), "a comment is not closed");
             source.remove_prefix(source.find(close) - source.substr(0, source.find(close)).ends_with('-'));
         } else {
             words.push_back({Word::code, tag});

@@ -61,7 +61,7 @@ Value format_date(const std::string& format, const std::string& date) {
 
 bool contains(const Value& whole, const Value& part) {
     if (!whole || !part) return false;
-    if (whole->is_string()) return string_of(whole).find(string_of(part)) != std::string::npos;
+    if (whole->is_string()) return string_of(whole).contains(string_of(part));
     return whole->is_object() ? whole->contains(string_of(part))
                               : std::count(whole->begin(), whole->end(), *part) > 0;
 }

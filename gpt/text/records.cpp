@@ -63,8 +63,8 @@ nlohmann::json parse_record(std::string_view line, const std::string& field) {
         rest.remove_prefix(1);
         std::optional<std::string> text = take_string(rest);
         // What is left is short, which also bounds its nesting.
-        if (text && before.size() + rest.size() < 4096 && before.find(marker) == std::string::npos &&
-            rest.find(marker) == std::string::npos) {
+        if (text && before.size() + rest.size() < 4096 && !before.contains(marker) &&
+            !rest.contains(marker)) {
             auto record =
                 nlohmann::json::parse(std::string(before).append(marker).append(rest), nullptr, false);
             if (record.contains(field) && record[field] == std::string(1, '\0')) {

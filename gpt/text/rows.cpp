@@ -98,7 +98,7 @@ void StreamRows::fill(int64_t row, const RowView& out) const {
     if (!has_documents) return;
     int64_t begin = 0;
     for (int64_t i = 1; i <= count; i++) {
-        if (i < count && std::ranges::count(layout_.document_starts, out.inputs[i]) == 0) continue;
+        if (i < count && !std::ranges::contains(layout_.document_starts, out.inputs[i])) continue;
         out.mark_document(begin, i);
         begin = i;
     }

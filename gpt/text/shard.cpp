@@ -89,8 +89,7 @@ TokenView parse_numpy(const std::string& name, std::string_view contents) {
     require_header(name, contents, body);
     const std::string_view header = contents.substr(0, body);
     const auto after = [&](std::string_view key) {
-        require(header.find(key) != header.npos, name,
-                " is not a NumPy array of token ids: its header lacks ", key);
+        require(header.contains(key), name, " is not a NumPy array of token ids: its header lacks ", key);
         return header.substr(header.find(key) + key.size());
     };
     const std::string_view type = after("'descr': '").substr(0, 3), shape = after("'shape': (");

@@ -1,6 +1,6 @@
 #include "gpt/text/tokenize.h"
 
-#include <iomanip>
+#include <format>
 
 #include "gpt/text/documents.h"
 #include "gpt/text/input.h"
@@ -49,9 +49,7 @@ public:
 private:
     void open_next() {
         const bool has_val = options_.val_tokens > 0, val = has_val && names_.empty();
-        names_.push_back(
-            val ? "val_000000.bin"
-                : concat("train_", std::setfill('0'), std::setw(6), names_.size() - has_val, ".bin"));
+        names_.push_back(val ? "val_000000.bin" : std::format("train_{:06}.bin", names_.size() - has_val));
         capacity_ = val ? options_.val_tokens : options_.shard_tokens;
         held_ = 0;
         file_.emplace(unfinished_ / names_.back()).write(shard_header(width_, 0));

@@ -143,7 +143,7 @@ void Encoder::append_rare_piece(const Piece& piece, Tokens& out) {
     if (tokens.size() <= slot.tokens.size()) {
         std::ranges::copy(tokens, slot.tokens.begin());
     } else {
-        overflow_.insert(overflow_.end(), tokens.begin(), tokens.end());
+        overflow_.append_range(tokens);
     }
 }
 

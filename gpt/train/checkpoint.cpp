@@ -1,7 +1,7 @@
 #include "gpt/train/checkpoint.h"
 
+#include <format>
 #include <future>
-#include <iomanip>
 #include <nlohmann/json.hpp>
 
 #include "gpt/model/safetensors.h"
@@ -42,9 +42,7 @@ ParameterTable stored_table(const RunIdentity& run, size_t kind) {
 }
 
 // checkpoint.json opens with the checksum of all that follows, in a field of fixed width.
-std::string seal(std::string_view rest) {
-    return concat(R"({"crc32": ")", std::hex, std::setfill('0'), std::setw(8), crc_of(rest), "\",");
-}
+std::string seal(std::string_view rest) { return std::format(R"({{"crc32": "{:08x}",)", crc_of(rest)); }
 
 fs::path state_file(const fs::path& folder, size_t kind) {
     return folder / concat(state_names[kind], ".safetensors");

@@ -85,7 +85,7 @@ Recipe muon_defaults(const ModelSource& model, int64_t steps, int64_t step_token
 FlatValues muon_starting_values(const Config& config, uint64_t seed) {
     ParameterTable table(config);
     for (Parameter& parameter : table.parameters) {
-        const auto is = [&](Module Modules::*module) { return parameter.module == module; };
+        const auto is = [&](Module Modules::* module) { return parameter.module == module; };
         if (!parameter.decays) continue;
         float& deviation = parameter.init_deviation;
         deviation = 1 / std::sqrt(float(config.width));

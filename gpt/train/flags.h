@@ -49,8 +49,8 @@ public:
     void choice(const std::string& names, const std::string& choices, Target& target,
                 const std::string& help) {
         add(names, "NAME", choices + ". " + help, [=, &target](const std::string& value) {
-            require((", " + choices + ",").find(" " + value + ",") != std::string::npos, "--",
-                    long_name(names), " cannot be '", value, "': choose from ", choices);
+            require((", " + choices + ",").contains(" " + value + ","), "--", long_name(names),
+                    " cannot be '", value, "': choose from ", choices);
             target = value;
         });
     }

@@ -1,6 +1,6 @@
 #include "gpt/train/fp8_choice.h"
 
-#include <iomanip>
+#include <format>
 #include <nlohmann/json.hpp>
 
 #include "gpt/model/fp8_survey.h"
@@ -37,7 +37,7 @@ int64_t survey_bytes(const Config& config, const Batch& sample, const Hardware& 
 }
 
 std::string describe(const Fp8Survey& survey, const Config& config) {
-    std::string text = concat(std::fixed, std::setprecision(3), "FP8 moves a token's loss by ", survey.harm);
+    std::string text = std::format("FP8 moves a token's loss by {:.3f}", survey.harm);
     if (survey.bf16_sublayers.empty()) return text;
 
     std::array<std::string, 3> spared;  // the layers of each kind
@@ -47,8 +47,8 @@ std::string describe(const Fp8Survey& survey, const Config& config) {
         if (list.empty()) list = head ? ", the head" : sublayer % 2 ? ", MLP" : ", attention";
         if (!head) list += concat(' ', sublayer / 2);
     }
-    return concat(text, std::fixed, std::setprecision(3), ", or by ", survey.harm_left,
-                  " now that these stay in BF16:", (spared[0] + spared[1] + spared[2]).substr(1));
+    return std::format("{}, or by {:.3f} now that these stay in BF16:{}", text, survey.harm_left,
+                       (spared[0] + spared[1] + spared[2]).substr(1));
 }
 
 }  // namespace

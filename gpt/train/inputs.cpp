@@ -110,7 +110,7 @@ int64_t Inputs::hellaswag_length() const {
 void Inputs::export_to(const fs::path& folder, const FlatValues& weights) const {
     const std::optional<ChatFormat>& chat = train->chat_format();
     Config config = model.config;
-    if (chat && !std::ranges::count(config.end_tokens, chat->end_of_turn()))
+    if (chat && !std::ranges::contains(config.end_tokens, chat->end_of_turn()))
         config.end_tokens.push_back(chat->end_of_turn());
     auto files = tokenizer ? tokenizer->files().contents : find_tokenizer_files(tokenizer_folder_);
     if (chat) files["chat_template.jinja"] = chat->source();

@@ -28,6 +28,7 @@ public:
     std::string stop_job(const std::string& cause);
 
 private:
+    // NOLINTNEXTLINE(performance-enum-size): a header has no padding to send
     enum class Kind : uint64_t { data, heartbeat, failure, goodbye };
     struct Header {
         Kind kind;

@@ -153,19 +153,19 @@ Words normalize(const Words& words) {
     Words result;
     for (size_t i = 0; i < words.size(); ++i) {
         const std::string &word = words[i], pair = word + " " + (i + 1 < words.size() ? words[i + 1] : "");
-        if (i > 0 && std::ranges::count(free_text, words[i - 1])) {
+        if (i > 0 && std::ranges::contains(free_text, words[i - 1])) {
             result.push_back(word);
             continue;
         }
         if (with_value.contains(pair)) {
-            result.insert(result.end(), with_value.at(pair).begin(), with_value.at(pair).end());
+            result.append_range(with_value.at(pair));
             ++i;
             continue;
         }
         require(pair != "-h 1", "llm.c's -h 1 is --hellaswag FILE here");
-        require(!std::ranges::count(dropped, word), "llm.c's ", word,
+        require(!std::ranges::contains(dropped, word), "llm.c's ", word,
                 " has no counterpart here: leave it out, and see docs/from-llmc.md");
-        if (!word.starts_with('-') && result.size() >= 2 && std::ranges::count(lists, result.end()[-2]))
+        if (!word.starts_with('-') && result.size() >= 2 && std::ranges::contains(lists, result.end()[-2]))
             result.push_back(std::string(result.end()[-2]));
         result.push_back(renamed.contains(word) ? renamed.at(word) : word);
     }
@@ -184,7 +184,7 @@ void check(const Options& options) {
             "pass --train with data to train on");
     require(options.command != Command::eval || !options.val.empty() || !options.hellaswag.empty(),
             "pass --val or --hellaswag with data to evaluate on");
-    require(!std::ranges::count(options.train, "-") || !std::ranges::count(options.val, "-"),
+    require(!std::ranges::contains(options.train, "-") || !std::ranges::contains(options.val, "-"),
             "--train and --val cannot both read standard input: leave out --val to hold out a part");
     require(!options.recipe.steps || !options.recipe.epochs, "pass --steps or --epochs, not both");
     require(!options.out.empty() || !(options.resume || options.checkpoint_every.value_or(0)),

@@ -68,8 +68,8 @@ Place launchers_place() {
         return {env_number("PMI_RANK"), size, env_number("MPI_LOCALRANKID"), local_size,
                 local_size == size ? mpich_job() : ""};
     }
-    if (const int size =
-            env_number("SLURM_STEP_NUM_TASKS")) {  // unlike SLURM_NTASKS, set by srun and not by sbatch
+    // Unlike SLURM_NTASKS, this is set by srun and not by sbatch.
+    if (const int size = env_number("SLURM_STEP_NUM_TASKS")) {
         const int nodes = std::max(1, env_number("SLURM_STEP_NUM_NODES"));
         return {env_number("SLURM_PROCID"),
                 size,

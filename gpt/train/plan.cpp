@@ -70,7 +70,7 @@ public:
                                                      : Placement::state_on_host;
         Plan now = usual(placement);
         const auto agrees = [](const auto& flag, bool same) { return !flag || same; };
-        if (!std::ranges::count(placements(), placement) ||
+        if (!std::ranges::contains(placements(), placement) ||
             !agrees(flags_.batch, now.batch == earlier.batch) ||
             !agrees(flags_.recompute,
                     now.tiling.recompute == tiling.recompute && !tiling.none_layers && !tiling.mlp_layers) ||
@@ -229,7 +229,7 @@ private:
                     break;  // smaller ones are slower still
             }
         };
-        const auto vary_tile = [&](int64_t Tiling::*tile, const std::vector<int64_t>& sizes) {
+        const auto vary_tile = [&](int64_t Tiling::* tile, const std::vector<int64_t>& sizes) {
             Plan plan = best;
             const int64_t tokens = plan.batch * job_.recipe.seq, tried = std::min(plan.tiling.*tile, tokens);
             for (const int64_t size : sizes) {

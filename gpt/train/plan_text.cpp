@@ -1,6 +1,6 @@
 #include "gpt/train/plan_text.h"
 
-#include <iomanip>
+#include <format>
 #include <nlohmann/json.hpp>
 
 #include "gpt/words.h"
@@ -57,13 +57,12 @@ std::string describe_plan(const TrainingPlan& plan, const Hardware& hardware) {
 }
 
 std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware& hardware) {
-    std::ostringstream table;
+    std::string table;
     const auto choice = [&](const char* name, const auto&... words) {
-        table << std::left << std::setw(15) << name << concat(words...) << '\n';
+        table += std::format("{:15}{}\n", name, concat(words...));
     };
     const auto size = [&](const char* name, int64_t bytes, const std::string& remark = "") {
-        choice(name, std::fixed, std::setprecision(3), std::setw(8), double(bytes) / (1 << 30),
-               remark.empty() ? "" : "   ", remark);
+        choice(name, std::format("{:8.3f}", double(bytes) / (1 << 30)), remark.empty() ? "" : "   ", remark);
     };
     const bool gpu = hardware.device.is_gpu;
     const int64_t tokens = plan.batch * job.recipe.seq;
@@ -79,8 +78,8 @@ std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware&
     }
 
     const Footprint& bytes = plan.bytes;
-    table << '\n';
-    choice("each rank", std::setw(8), "GiB");
+    table += '\n';
+    choice("each rank", std::format("{:>8}", "GiB"));
     size("weights", bytes.weights);
     size("gradients", bytes.gradients);
     size("optimizer", bytes.device - bytes.weights - bytes.gradients - bytes.activations);
@@ -94,5 +93,5 @@ std::string plan_table(const TrainingPlan& plan, const Job& job, const Hardware&
          plan.saving_bytes                 ? "more on the first rank's host"
          : plan.saving == Saving::in_place ? "as training waits for the disk"
                                            : "without --out");
-    return table.str();
+    return table;
 }

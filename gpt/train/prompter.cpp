@@ -28,7 +28,7 @@ Prompter::Prompter(const Inputs& inputs, const Options& options)
     : flags_(options.sample),
       tokenizer_(inputs.required_tokenizer()),
       stop_tokens_(inputs.model.config.end_tokens) {
-    require(!std::ranges::count(flags_.stop, ""), "--stop cannot be empty");
+    require(!std::ranges::contains(flags_.stop, ""), "--stop cannot be empty");
     stop_tokens_.push_back(tokenizer_.end_of_text());
     if (!flags_.chat) return;
     chat_.emplace(tokenizer_, options.chat_template, inputs.date);
@@ -79,7 +79,7 @@ std::string Prompter::continue_text(Generator& generator, const Tokens& prompt, 
     std::string text, partial_character;
     size_t shown = 0;
     generator.generate(prompt, flags_.tokens, sampling, [&](int32_t token) {
-        if (std::ranges::count(stop_tokens_, token)) return false;
+        if (std::ranges::contains(stop_tokens_, token)) return false;
         partial_character += tokenizer_.bytes(token);
         text += take_whole_characters(partial_character);
         const Stop stop = find_stop(text, shown, flags_.stop);

@@ -168,7 +168,7 @@ std::vector<std::string> Ranks::exchange(const std::string& mine) const {
     return all;
 }
 
-bool Ranks::any(bool mine) const { return std::ranges::count(exchange(mine ? "yes" : ""), "yes") > 0; }
+bool Ranks::any(bool mine) const { return std::ranges::contains(exchange(mine ? "yes" : ""), "yes"); }
 
 std::unique_ptr<Collectives> Ranks::connect(Backend& backend) const {
     if (size() == 1 || !backend.info().is_gpu)

@@ -54,7 +54,7 @@ Recipe choose_recipe(const Options& options, const Recipe* resumed, const ModelS
                      int64_t data_rows, int ranks) {
     const RecipeFlags& flags = options.recipe;
     Recipe recipe{.seq = seq};
-    const auto choose = [&](auto setting, const auto& flag, auto by_default) {
+    const auto choose = [&](auto setting, const auto& flag, const auto& by_default) {
         recipe.*setting = flag ? *flag : resumed ? resumed->*setting : by_default;
     };
 

@@ -1,7 +1,7 @@
 #include "gpt/train/run_folder.h"
 
 #include <charconv>
-#include <iomanip>
+#include <format>
 #include <map>
 
 namespace {
@@ -133,7 +133,7 @@ void RunFolder::save_checkpoint(Optimizer& optimizer, const RunIdentity& run, co
         state[kind] = collect(optimizer, kind, ParameterTable(run.config).size());
     if (ranks_.rank()) return;
     saving_ = std::async(std::launch::async, [=, this] {
-        publish(path_ / "checkpoints" / concat("step_", std::setfill('0'), std::setw(8), progress.step),
+        publish(path_ / "checkpoints" / std::format("step_{:08}", progress.step),
                 [&](const fs::path& folder) { write_checkpoint(folder, run, progress, state); });
         remove_old_checkpoints();
     });
@@ -159,8 +159,8 @@ void RunFolder::check_saved(bool wait) {
 
 void RunFolder::export_model(Optimizer& optimizer, const Inputs& inputs) {
     if (path_.empty()) return;
-    if (saving_.valid())
-        saving_.wait();  // where the last checkpoint found no room, the smaller model still may
+    // Where the last checkpoint found no room, the smaller model still may.
+    if (saving_.valid()) saving_.wait();
     const FlatValues master = collect(optimizer, 0, ParameterTable(inputs.model.config).size());
     if (ranks_.rank()) return;
     publish(path_ / "model", [&](const fs::path& folder) { inputs.export_to(folder, master); });

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <iomanip>
+#include <format>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -76,14 +76,13 @@ void RunLog::step(const Progress& progress, const StepResult& result, double sec
     const int64_t done = progress.step - start_.step, left = recipe.steps - progress.step;
     if (done > 10 && left && !skipped && !result.redone && progress.seconds < last_shown_ + 1) return;
     last_shown_ = progress.seconds;
-    say(ranks_,
-        concat("step ", progress.step, '/', recipe.steps, " | loss ", fixed(result.loss, 4), " | norm ",
-               fixed(result.grad_norm, 3), " | lr ", std::scientific, std::setprecision(2), lr, " | ",
-               fixed(1000 * seconds, 1), " ms | ", std::llround(speed), " tokens/s | ",
-               peak_flops_ > 0 ? fixed(100 * mfu, 1) + "% MFU | " : "",
-               clock_time((progress.seconds - start_.seconds) / double(done) * double(left)), " left",
-               result.redone ? " | redone with new FP8 scales" : "",
-               skipped ? concat(" | skipped: ", skipped) : ""));
+    say(ranks_, std::format("step {}/{} | loss {:.4f} | norm {:.3f} | lr {:.2e} | {:.1f} ms | {:.0f} "
+                            "tokens/s | {}{} left{}{}",
+                            progress.step, recipe.steps, result.loss, result.grad_norm, lr, 1000 * seconds,
+                            speed, peak_flops_ > 0 ? std::format("{:.1f}% MFU | ", 100 * mfu) : "",
+                            clock_time((progress.seconds - start_.seconds) / double(done) * double(left)),
+                            result.redone ? " | redone with new FP8 scales" : "",
+                            skipped ? concat(" | skipped: ", skipped) : ""));
 }
 
 void RunLog::validation(int64_t step, const Scores& scores) {
@@ -91,9 +90,9 @@ void RunLog::validation(int64_t step, const Scores& scores) {
     line.update(scores_fields(scores, "val_"));
     write(line);
     say(ranks_, concat("step ", step, '/', run_.recipe.steps,
-                       scores.tokens ? " | val loss " + fixed(scores.loss(), 4) : "",
-                       scores.bytes ? " | " + fixed(scores.bits_per_byte(), 4) + " bits per byte" : "",
-                       scores.hellaswag ? " | HellaSwag " + fixed(100 * *scores.hellaswag, 2) + "%" : ""));
+                       scores.tokens ? std::format(" | val loss {:.4f}", scores.loss()) : "",
+                       scores.bytes ? std::format(" | {:.4f} bits per byte", scores.bits_per_byte()) : "",
+                       scores.hellaswag ? std::format(" | HellaSwag {:.2f}%", 100 * *scores.hellaswag) : ""));
 }
 
 std::string scores_json(const Scores& scores) {

@@ -4,7 +4,7 @@
 #include <bit>
 #include <chrono>
 #include <cmath>
-#include <iomanip>
+#include <format>
 #include <nlohmann/json.hpp>
 
 #include "kernels/error.h"
@@ -52,8 +52,7 @@ double now() {
 
 // TensorBoard reads a folder's files in the order of their names.
 EventFile::EventFile(const fs::path& folder, int64_t first_step)
-    : path_(folder / concat("events.out.tfevents.", std::fixed, std::setprecision(6), now())),
-      file_(path_, std::ios::binary) {
+    : path_(folder / std::format("events.out.tfevents.{:.6f}", now())), file_(path_, std::ios::binary) {
     write_event(0, bytes_field(event_file_version, "brain.Event:2"));
     write_event(first_step, bytes_field(event_session_log, integer_field(session_status, session_started)));
 }
