@@ -23,7 +23,7 @@ LAYERS = """head 65536 768 50257 0  mlp 65536 768 0
             fp8  head 65536 768 50257 2816  mlp 65536 768 0"""
 GPT2 = "--model gpt2-124m -b 64 -d 524288"
 LARGER = [
-    "--model gpt2-1.5b -b 16 -d 131072 --memory 45.35",
+    "--model gpt2-1.5b -b 16 -d 131072 --memory 45",
     "--model qwen2.5-0.5b -b 32 -d 524288 --recompute none",
     "--model qwen2.5-1.5b -b 32 -d 524288 --recompute none",
 ]
@@ -48,7 +48,8 @@ def compare_steps(with_pytorch: bool, with_larger: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(50257, size=STEPS * 2**19 + 1, dtype="<u2"))
-        common = f"--device cuda --optimizer adamw -t 1024 -x {STEPS} -v 0".split()
+        # The rate is as low as early in a real warm-up. At the full one, FP8 would redo some of these first steps.
+        common = f"--device cuda --optimizer adamw --lr 1e-5 -t 1024 -x {STEPS} -v 0".split()
         for flags in runs:
             print_steps(f"`{flags}`", [str(ROOT / "train_gpt"), "--train", str(tokens), *common, *flags.split()])
     if with_pytorch:
