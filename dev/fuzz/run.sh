@@ -17,7 +17,9 @@ echo '{"a":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]},"b":{"dtype":"BF1
 { printf '\x88\xd8\x34\x01\x01\0\0\0\x04' && head -c 1023 /dev/zero; } >$out/shard.corpus/llmc
 { printf 'BIN.TOK\n\x02\0\0\0\x04\0\0\0\x02' && head -c 1015 /dev/zero; } >$out/shard.corpus/llmq
 printf "\x93NUMPY\x01\0\x21\0{'descr': '<i4', 'shape': (1,), }a\0\0\0" >$out/shard.corpus/numpy
-find dev/tests/checkpoint_v1 -name checkpoint.json -exec tail -c +22 {} \; >$out/checkpoint.corpus/v1
+for format in v1 v2; do
+    tail -c +22 dev/tests/checkpoint_$format/checkpoints/*/checkpoint.json >$out/checkpoint.corpus/$format
+done
 
 declare -A sources=(
     [safetensors]="gpt/model/safetensors.cpp"

@@ -218,9 +218,11 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         assert "another train_gpt is running" in attempt(*flags, timeout=20).stderr
 
 
-def test_the_first_format_still_resumes(tmp_path):
-    """The fixture was saved after step 3 of 6, and its log has all six. Never write it again."""
-    fixture = ROOT / "dev/tests/checkpoint_v1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_released_format_still_resumes(tmp_path, version):
+    """A release saved each fixture after step 3 of 6, and its log has all six. Never write one again. The second is
+    of Muon in FP8, and went on in FP32."""
+    fixture = ROOT / f"dev/tests/checkpoint_v{version}"
     out = shutil.copytree(fixture, tmp_path / "run")
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads((checkpoint(out, 3) / "checkpoint.json").read_text())["config"]))
