@@ -1,9 +1,9 @@
 """Published weights against transformers. These skip where the models cannot be downloaded."""
 
 import pytest
+import text_tools
 import torch
 from conftest import evaluate, train_gpt, write_shard
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = (
@@ -16,12 +16,7 @@ SEQ = 32
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def published(request):
-    try:
-        folder = snapshot_download(
-            request.param, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*"
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {request.param}: {error}")
+    folder = text_tools.published(request.param, weights=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     return folder, model, AutoTokenizer.from_pretrained(folder)
 

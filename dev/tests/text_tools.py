@@ -39,8 +39,10 @@ def random_text(generator, fragments):
 
 @functools.cache
 def published(name, weights=False):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    # Mirrors may ask for a timeout of years, which overflows the client's poll.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     patterns = ["tokenizer*.json", "*config.json", "special_tokens_map.json"] + ["model.safetensors"] * weights
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
