@@ -46,7 +46,6 @@ ifeq ($(CUDA),1)
     # An older Toolkit's nvcc refuses GCC 16 and C++23. Its libraries still serve, under a fetched compiler.
     NVCC_IS_NEW := $(shell $(NVCC) --version | grep -E 'release (13\.([5-9]|1[0-9])|1[4-9])')
     CUDA_COMPILER := $(if $(NVCC_IS_NEW),$(NVCC),$(FETCHED)/bin/nvcc)
-    CUDA_RUNTIME := $(if $(NVCC_IS_NEW),$(CUDA_HOME)/lib64,$(FETCHED)/lib)/libcudart_static.a
     CUDA_BUILD := build/sm$(subst $() ,,$(ARCHS:%=_%))
     # The plain PTX lets cards that are newer than this build run the portable kernels.
     GENCODE := $(foreach arch,$(ARCHS),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
@@ -54,7 +53,9 @@ ifeq ($(CUDA),1)
     CUDA_FLAGS := -std=c++23 -ccbin $(CXX) -I. -isystem $(CUDA_HOME)/include -O3 -lineinfo \
                   --expt-relaxed-constexpr -Xfatbin=-compress-all $(GENCODE)
     LIBRARY += $(patsubst kernels/cuda/%.cu,$(CUDA_BUILD)/%.o,$(wildcard kernels/cuda/*.cu))
-    LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl $(CUDA_RUNTIME) -ldl -lrt
+    # The runtime must be the compiler's own.
+    LIBS += $(addprefix -L$(dir $(CUDA_COMPILER))../,lib64 lib) -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 \
+            -lcublasLt -lnccl -lcudart_static -ldl -lrt
 else
     LIBRARY += build/kernels/no_cuda.o
 endif
