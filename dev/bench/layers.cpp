@@ -9,7 +9,8 @@
 //   bf16|fp8                                  the precision of the cases that follow
 //   seconds SECONDS                           how long to time each of them: 0.5 by default
 //
-// A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
+// A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights. A case
+// must fit nine tenths of the card's free memory, or the arena refuses it.
 #include <deque>
 #include <format>
 #include <functional>
