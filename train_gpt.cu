@@ -9,6 +9,7 @@
 #include "gpt/train/loader.h"
 #include "gpt/train/plan_text.h"
 #include "gpt/train/prompter.h"
+#include "gpt/train/replay.h"
 #include "gpt/train/run_folder.h"
 #include "gpt/train/run_log.h"
 #include "gpt/train/signals.h"
@@ -37,7 +38,8 @@ void train(const Options& options, const Ranks& ranks) {
     const RunIdentity run = job.identity(saved_plan(plan, hardware));
     say(ranks, describe_plan(plan, hardware));
     const std::unique_ptr<Collectives> collectives = ranks.connect(*device);
-    const Machine machine{*device, *host, *collectives};
+    ReplayingBackend replaying(*device);
+    const Machine machine{plan.one_stream(ranks.size()) ? replaying : *device, *host, *collectives};
     Arenas arenas = allocate_arenas(plan, job, hardware, machine, ranks);
 
     // Where to start.

@@ -6,6 +6,8 @@
 //
 // An FP8 run keeps the compute type for all but the matmuls' operands. Fields that may be FP8 say so. Such a
 // matrix has a multiple of 16 columns and any number of rows, and its twin a stride that 16 divides.
+//
+// Ops that can be compared may be replayed as a graph. Those of an update cannot, as each step has its own.
 #pragma once
 
 #include <variant>
@@ -21,6 +23,7 @@ struct Operand {
     Operand(Tensor values, bool transposed = false) : values(values), transposed(transposed) {}
     int64_t rows() const { return transposed ? values.cols : values.rows; }
     int64_t cols() const { return transposed ? values.rows : values.cols; }
+    bool operator==(const Operand&) const = default;
 };
 
 inline Operand transposed(Tensor matrix) { return {matrix, true}; }
@@ -32,11 +35,13 @@ namespace epilogue {
 struct Store {
     Tensor bias;      // optional, [1, n]
     Tensor residual;  // optional, [m, n] in out's type; may be `out`
+    bool operator==(const Store&) const = default;
 };
 
 // out += product, in FP32: a weight's gradient, from a = transposed(the output's gradient).
 struct Accumulate {
     Tensor bias_gradient;  // optional, [1, m]: gains the sum of each row of a
+    bool operator==(const Accumulate&) const = default;
 };
 
 // out = activation(product + bias). If gated, the product is [gates | gated values] and out is [m, n / 2].
@@ -45,12 +50,14 @@ struct Activate {
     Activation activation;
     Tensor bias;    // optional, [1, n]
     Tensor slopes;  // optional output, [m, n]: out's derivative by each element of the product
+    bool operator==(const Activate&) const = default;
 };
 
 // out = product * slopes: the way back through Activate. If that was gated, slopes and out are [m, 2 n], and
 // the product multiplies both halves. With FP8 operands, slopes are E4M3 and out is E5M2.
 struct TimesSlopes {
     Tensor slopes;  // may share out's memory
+    bool operator==(const TimesSlopes&) const = default;
 };
 
 }  // namespace epilogue
@@ -67,6 +74,7 @@ struct Matmul {
     Operand a, b;
     Tensor out;
     std::variant<epilogue::Store, epilogue::Accumulate, epilogue::Activate, epilogue::TimesSlopes> epilogue;
+    bool operator==(const Matmul&) const = default;
 };
 
 // The logits matmul and the cross-entropy of one tile of rows.
@@ -86,6 +94,7 @@ struct LogitsLoss {
     Tensor losses;      // FP32 [1, rows]
     Tensor dlogits;     // [rows, padded vocabulary]; only scratch without `row_scales`
     Tensor row_scales;  // optional, FP32 [1, rows]; absent in evaluation
+    bool operator==(const LogitsLoss&) const = default;
 };
 
 // out[r] = table[tokens[r]] + position_table[positions[r]]
@@ -94,6 +103,7 @@ struct Embed {
     Tensor table;              // [padded vocabulary, width]
     Tensor position_table;     // optional, [context, width]
     Tensor out;                // [rows, width]
+    bool operator==(const Embed&) const = default;
 };
 
 // dtable[indices[r]] += dout[r], for either of Embed's tables.
@@ -101,6 +111,7 @@ struct EmbedBackward {
     Tensor indices;  // I32 [1, rows]
     Tensor dout;     // [rows, width]
     Tensor dtable;   // FP32 [entries, width]
+    bool operator==(const EmbedBackward&) const = default;
 };
 
 enum class NormKind : uint8_t { layer, rms };
@@ -112,6 +123,7 @@ struct Norm {
     Tensor gain;  // [1, width]
     Tensor bias;  // optional, [1, width]
     Tensor out;   // [rows, width]; may be E4M3
+    bool operator==(const Norm&) const = default;
 };
 
 // Takes each row's statistics from x again, which costs no memory traffic.
@@ -125,6 +137,7 @@ struct NormBackward {
     Tensor dbias;      // optional, FP32 [1, width]
     Tensor dx_sums;    // optional, FP32 [1, width]: gains dx's column sums, the gradient of a bias added to x
     Tensor dx_fp8 = {};  // optional, E5M2: dx again
+    bool operator==(const NormBackward&) const = default;
 };
 
 // Rotary positions on the query and key heads, each after its own RMSNorm where gains are given.
@@ -137,12 +150,14 @@ struct Rotary {
     Tensor query_gain, key_gain;  // optional, [1, head_size]
     float epsilon;                //
     Tensor out;                   // like x; may be x
+    bool operator==(const Rotary&) const = default;
 };
 
 // Both in turn, or at once where a back end can: a Store with no residual, whose first columns are rotary.x.
 struct RotatedMatmul {
     Matmul projection;
     Rotary rotary;
+    bool operator==(const RotatedMatmul&) const = default;
 };
 
 struct RotaryBackward {
@@ -150,6 +165,7 @@ struct RotaryBackward {
     Tensor dx;                      // arrives as the gradient of out, and leaves as that of x
     Tensor dquery_gain, dkey_gain;  // FP32 [1, head_size], where there are gains
     Tensor dx_fp8 = {};             // optional, E5M2 with no twin: takes the result in place of dx
+    bool operator==(const RotaryBackward&) const = default;
 };
 
 // Causal attention with scores scaled by 1 / sqrt(head_size). The rows are whole sequences, end to end.
@@ -162,6 +178,7 @@ struct Attention {
     Tensor out;           // like q
     Tensor log_sums;      // FP32, shaped by `attention_statistics`; its contents are the back end's own
     Tensor out_fp8 = {};  // optional, E4M3 with no twin: out again
+    bool operator==(const Attention&) const = default;
 };
 
 // The shape of a tensor that holds one number for each query and head, padded so that tiles load whole.
@@ -177,6 +194,7 @@ struct AttentionBackward {
     Tensor dout;
     Tensor dq, dk, dv;  // dv, or all three, may be E5M2 with no twin
     Tensor deltas;      // scratch, like log_sums
+    bool operator==(const AttentionBackward&) const = default;
 };
 
 // Attention for generation: row r is the token at positions[r], and sees the cache up to and including it.
@@ -186,6 +204,7 @@ struct CachedAttention {
     Tensor positions;     // I32 [1, rows]
     int64_t head_size;
     Tensor out;  // like q
+    bool operator==(const CachedAttention&) const = default;
 };
 
 // to[to_rows[i]] = scales[i] * from[from_rows[i]], between any two floating types: a gather, a scatter, a
@@ -194,10 +213,12 @@ struct CopyRows {
     Tensor from, to;            // may be the same where no row moves
     Tensor from_rows, to_rows;  // optional, I32 [1, count]; absent means row i
     Tensor scales;              // optional, FP32 [1, count]
+    bool operator==(const CopyRows&) const = default;
 };
 
 struct Zero {
     Tensor out;  // contiguous
+    bool operator==(const Zero&) const = default;
 };
 
 // total[0] += the sum of x's elements, or of their squares.
@@ -205,6 +226,7 @@ struct Sum {
     Tensor x;  // FP32, contiguous
     bool squares;
     Tensor total;  // FP32 [1, 1]
+    bool operator==(const Sum&) const = default;
 };
 
 // One fused pass of clipping and AdamW over a flat range. Changes nothing if the norm is not finite.
@@ -254,6 +276,7 @@ struct StackedMatmul {
     float scale = 1;
     Tensor addend = {};  // optional
     float addend_scale = 0, diagonal = 0;
+    bool operator==(const StackedMatmul&) const = default;
 };
 
 // weights = master = kept * master - rate * direction. Changes nothing if the norm is not finite.

@@ -45,6 +45,7 @@ struct Tensor {
     void* twin_data = nullptr;
     int64_t twin_stride = 0;
 
+    bool operator==(const Tensor&) const = default;
     explicit operator bool() const { return data != nullptr; }
     int64_t size() const { return rows * cols; }
     int64_t bytes() const { return size() * size_of(type); }

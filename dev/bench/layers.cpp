@@ -9,8 +9,7 @@
 //   bf16|fp8                                  the precision of the cases that follow
 //   seconds SECONDS                           how long to time each of them: 0.5 by default
 //
-// A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights. A case
-// must fit nine tenths of the card's free memory, or the arena refuses it.
+// A TILE of 0 is the default. Memory is all that a layer takes beyond its inputs and weights.
 #include <deque>
 #include <format>
 #include <functional>
@@ -19,12 +18,13 @@
 #include "dev/bench/profiler.h"
 #include "gpt/model/idle_backend.h"
 #include "gpt/model/model.h"
+#include "gpt/train/replay.h"
 
 namespace {
 
 class Bench : StageOwner {
 public:
-    Bench(CudaPath path, bool shows_ops) : gpu_(open_cuda(0, path)), shows_ops_(shows_ops) {
+    Bench(CudaPath path, bool shows_ops) : card_(open_cuda(0, path)), shows_ops_(shows_ops) {
         std::normal_distribution<float> normal;
         std::vector<float> values(noise_size);
         for (float& value : values) value = normal(random_);
@@ -37,7 +37,7 @@ public:
     void head(int64_t rows, int64_t width, int64_t vocab, int64_t tile) {
         const Arena::Scope scope(arena_);
         const Scales scales = scales_for(find_preset("tiny").value());
-        const Device device = Device{*gpu_, arena_}.with(scales.head());
+        const Device device = Device{gpu_, arena_}.with(scales.head());
         const Tensor weight = normal(round_up(vocab, 128), width, 0.02f), x = normal(rows, width);
         Head head{device.take(x, width, Role::input),
                   weight,
@@ -45,7 +45,7 @@ public:
                   {},
                   upload(tokens(rows, vocab)),
                   arena_.take(Type::f32, 1, rows),
-                  tile ? tile : default_head_tile(gpu_->info(), weight.rows, 0, wide_type())};
+                  tile ? tile : default_head_tile(gpu_.info(), weight.rows, 0, wide_type())};
         const auto fill_input = [&] { device.run(CopyRows{x, head.x}); };
         const std::string name = concat("head ", rows, "x", width, "x", weight.rows);
         if (!fp8)
@@ -68,12 +68,12 @@ public:
                       {normal(1, width), normal(1, width, 0.02f)},
                       module(4 * width, width),
                       module(width, 4 * width),
-                      tile ? tile : default_mlp_tile(gpu_->info(), 4 * width, wide_type())};
+                      tile ? tile : default_mlp_tile(gpu_.info(), 4 * width, wide_type())};
         const Tensor x = normal(rows, width), dx = normal(rows, width);
 
         // In FP8 the norm of the layer above rounds the output's gradient, and this one's rounds the input's.
         const Scales scales = scales_for(find_preset("tiny").value());
-        const Device own = Device{*gpu_, arena_}.with(scales.mlp(1)), below = own.with(scales.mlp(0));
+        const Device own = Device{gpu_, arena_}.with(scales.mlp(1)), below = own.with(scales.mlp(0));
         const ResidualGradient residual{dx, own.take_fp8(dx, width, Role::dout, Twinned::yes),
                                         below.take_fp8(dx, width, Role::dout, Twinned::yes)};
         const Tensor dout = normal(rows, width);
@@ -115,17 +115,17 @@ public:
         config.context = std::max(config.context, length);
         const ParameterTable table(config);
         const Tensor weights = arena_.take(Type::bf16, 1, table.size());
-        gpu_->run(Zero{weights});
+        gpu_.run(Zero{weights});
         for (const Parameter& parameter : table.parameters) {  // the host would take seconds to draw them
             const Arena::Scope scratch(arena_);
             const Tensor values = weights.col_range(parameter.offset, parameter.size());
-            gpu_->run(CopyRows{parameter.init_mean == 0
-                                   ? normal(1, values.cols, 0.02f)
-                                   : upload(std::vector(values.cols, parameter.init_mean)),
-                               values});
+            gpu_.run(CopyRows{parameter.init_mean == 0
+                                  ? normal(1, values.cols, 0.02f)
+                                  : upload(std::vector(values.cols, parameter.init_mean)),
+                              values});
         }
         stages_ = table.stages;
-        gpu_->run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
+        gpu_.run(Zero{gradients_ = arena_.take(Type::f32, 1, table.size())});
 
         const auto batch_of = [&](int64_t count) {
             Batch batch{count, length, tokens(count * length, config.vocab),
@@ -151,23 +151,23 @@ public:
 
 private:
     Type wide_type() const { return fp8 ? Type::e4m3 : Type::bf16; }
-    Scales scales_for(const Config& config) { return fp8 ? Scales({*gpu_, arena_}, config) : Scales(); }
+    Scales scales_for(const Config& config) { return fp8 ? Scales({gpu_, arena_}, config) : Scales(); }
 
     // Operands that round to zero would draw less power, and so run faster than real ones.
     void calibrate(const Scales& scales, const std::function<void()>& work) {
         for (int round = 0; round < (scales ? 4 : 1); ++round) {
             const Arena::Scope scope(arena_);
             work();
-            if (scales) gpu_->run(scales.rescale(upload(std::vector{0.0f})));
+            if (scales) gpu_.run(scales.rescale(upload(std::vector{0.0f})));
         }
     }
 
     void report(const std::string& name, const Scales& scales, const std::function<void()>& fill_input,
                 const std::function<void(Device)>& layer) {
-        IdleBackend idle(gpu_->info());
+        IdleBackend idle(gpu_.info());
         Arena counter;
         layer({idle, counter});
-        calibrate(scales, [&] { fill_input(), layer({*gpu_, arena_}); });
+        calibrate(scales, [&] { fill_input(), layer({gpu_, arena_}); });
         const std::string memory = std::format("{:.3f} GiB", double(counter.peak()) / (1 << 30));
         time(name + (scales ? " fp8" : ""), memory, [&] {
             const Arena::Scope scope(arena_);
@@ -178,14 +178,14 @@ private:
     // The median of runs back to back, for long enough that the card's clock settles under its power limit.
     void time(const std::string& name, const std::string& memory, const std::function<void()>& work) {
         const auto median_of = [&](int repeats) {
-            std::vector<Event> marks{gpu_->record()};
-            for (int i = 0; i < repeats; ++i) work(), marks.push_back(gpu_->record());
+            std::vector<Event> marks{gpu_.record()};
+            for (int i = 0; i < repeats; ++i) work(), marks.push_back(gpu_.record());
             std::vector<double> seconds(repeats);
-            for (int i = 0; i < repeats; ++i) seconds[i] = gpu_->seconds_between(marks[i], marks[i + 1]);
+            for (int i = 0; i < repeats; ++i) seconds[i] = gpu_.seconds_between(marks[i], marks[i + 1]);
             std::ranges::sort(seconds);
             return seconds[(repeats - 1) / 2];
         };
-        work();
+        for (int i = 0; i < ReplayingBackend::sightings_to_capture; ++i) work(), gpu_.record();
         const int repeats = std::max(1, int(duration / median_of(1)));
         profiler_.take_floor();
         const double seconds = median_of(repeats), floor = profiler_.take_floor() / repeats;
@@ -202,8 +202,8 @@ private:
     template <class Element>
     Tensor upload(std::vector<Element> values) {
         const Tensor on_device = arena_.take(type_of<Element>, 1, int64_t(values.size()));
-        gpu_->copy(on_device, {values.data(), type_of<Element>, 1, on_device.cols});
-        gpu_->finish_all();
+        gpu_.copy(on_device, {values.data(), type_of<Element>, 1, on_device.cols});
+        gpu_.finish_all();
         return on_device;
     }
 
@@ -213,9 +213,9 @@ private:
         for (int64_t first = 0; first < flat.cols; first += noise_size / 2) {
             const int64_t count = std::min(noise_size / 2, flat.cols - first),
                           offset = int64_t(random_() % (noise_size / 16)) * 8;
-            gpu_->run(CopyRows{.from = noise_.col_range(offset, count),
-                               .to = flat.col_range(first, count),
-                               .scales = scale});
+            gpu_.run(CopyRows{.from = noise_.col_range(offset, count),
+                              .to = flat.col_range(first, count),
+                              .scales = scale});
         }
         return flat.reshaped(rows, cols);
     }
@@ -233,9 +233,12 @@ private:
     void finish_gradients(int) override {}
 
     static constexpr int64_t noise_size = 1 << 21;
-    std::unique_ptr<Backend> gpu_;
-    Profiler profiler_{*gpu_};
-    Arena arena_{*gpu_, gpu_->info().free_bytes / 10 * 9};
+    static constexpr int64_t spare_bytes = 512 << 20;  // for the kernels' code and the graphs
+    std::unique_ptr<Backend> card_;
+    ReplayingBackend replaying_{*card_};
+    Backend& gpu_ = replaying_;
+    Profiler profiler_{gpu_};
+    Arena arena_{gpu_, gpu_.info().free_bytes - spare_bytes};
     bool shows_ops_;
     std::mt19937 random_;
     Tensor noise_, gradients_;

@@ -9,6 +9,8 @@
 
 #include "dev/forwarding_backend.h"
 #include "gpt/files.h"
+#include "gpt/model/generate.h"
+#include "gpt/train/replay.h"
 #include "gpt/train/run_folder.h"
 #include "gpt/train/run_log.h"
 
@@ -243,6 +245,56 @@ TEST_P(TrainerTest, AStreamThatIsHeldBackChangesNoBit) {
                     << "stream " << int(late) << ", offload " << plan.offload << ", ring " << plan.ring;
             }
         }
+}
+
+struct GraphCounter : ForwardingBackend {
+    using ForwardingBackend::ForwardingBackend;
+    int built = 0, launched = 0;
+
+    std::function<void()> capture(std::function<void()> work) override {
+        ++built;
+        return [this, graph = inner_.capture(std::move(work))] { ++launched, graph(); };
+    }
+};
+
+TEST_P(TrainerTest, ReplayingChangesNoBit) {
+    for (const bool muon : {false, true})
+        for (const int64_t micro_batches : {1, 4}) {
+            Plan plan = plain(micro_batches);
+            plan.muon = muon;
+            GraphCounter graphs(*backend);
+            ReplayingBackend replaying(graphs);
+            Rig rig(replaying, *alone, small_config(true), plan),
+                reference(*backend, *alone, rig.config, plan);
+            EXPECT_TRUE(rig.outcome(4) == reference.outcome(4));
+
+            // By now every pass is one graph. With Muon, so is each shape's orthogonalisation.
+            graphs.built = graphs.launched = 0;
+            EXPECT_EQ(rig.step().loss, reference.step().loss);
+            EXPECT_EQ(graphs.built, 0);
+            EXPECT_EQ(graphs.launched > micro_batches, muon);
+            EXPECT_GE(graphs.launched, micro_batches);
+
+            // A pass that differs only in its loss's scale is not that graph.
+            EXPECT_EQ(rig.step(0, 2).grad_norm, reference.step(0, 2).grad_norm);
+            EXPECT_TRUE(rig.outcome(1) == reference.outcome(1));
+        }
+}
+
+TEST_P(TrainerTest, GenerationBetweenReplayedStepsGivesTheSameText) {
+    const auto texts = [&](Backend& on) {
+        Rig rig(on, *alone, small_config(true), plain(1));
+        std::vector<int32_t> tokens;
+        for (int step = 0; step < 5; ++step) {
+            rig.step();
+            Generator(rig.trainer.updated_model(), 32)
+                .generate(std::vector{1, 2, 3}, 6, {},
+                          [&](int32_t token) { return tokens.push_back(token), true; });
+        }
+        return tokens;
+    };
+    ReplayingBackend replaying(*backend);
+    EXPECT_EQ(texts(replaying), texts(*backend));
 }
 
 TEST_P(TrainerTest, EachGradientIsReducedOnceAStepAndNothingElseIs) {

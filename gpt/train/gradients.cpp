@@ -30,6 +30,7 @@ Tensor Gradients::open(int stage) {
 
 void Gradients::finish(int stage) {
     if (!ring_ && !last_pass_) return;
+    if (layout_.one_stream) return unmeasured_.push_back({stage, {}});
     Backend& device = machine_.device;
     machine_.order(Stream::compute, Stream::collective);
     for (const Piece& piece : layout_.pieces[stage]) {
@@ -65,7 +66,7 @@ void Gradients::measure() {
         for (const Range& range : counted_ranges(stage))
             device.run(Sum{layout_.gradients[stage].col_range(range.begin - begin, range.size), true,
                            squared_norm_});
-        vacant_[layout_.place[stage]][0] = device.record();
+        if (ring_) vacant_[layout_.place[stage]][0] = device.record();
     }
     unmeasured_.clear();
 }

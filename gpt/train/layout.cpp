@@ -41,7 +41,8 @@ void choose_sites(std::vector<std::vector<Piece>>& pieces, const Plan& plan, int
 
 }  // namespace
 
-Layout::Layout(Arenas& arenas, const Config& config, const Plan& plan, int rank, int ranks) {
+Layout::Layout(Arenas& arenas, const Config& config, const Plan& plan, int rank, int ranks)
+    : one_stream(plan.one_stream(ranks)) {
     const ParameterTable table(config);
     weights = arenas.device.take(plan.type, 1, table.size());
 

@@ -36,6 +36,7 @@ struct Layout {
     std::vector<Tensor> gradients;
 
     std::vector<std::vector<Piece>> pieces;  // like the two above, by stage
+    bool one_stream;                         // see Plan
 
     Layout(Arenas& arenas, const Config& config, const Plan& plan, int rank, int ranks);
 

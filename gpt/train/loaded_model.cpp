@@ -33,5 +33,5 @@ LoadedModel::LoadedModel(const Options& options, const Inputs& inputs, const Ran
     arena = Arena(*device, bytes);
     const Tensor weights = arena.take(hardware.type, 1, size);
     upload_values(*device, inputs.model.weights, weights);
-    model.emplace(*device, arena, config, weights, context, tiling);
+    model.emplace(replaying, arena, config, weights, context, tiling);
 }

@@ -35,4 +35,7 @@ struct Plan {
     bool muon = false;  // the recipe's choice, on which buckets and state depend
 
     std::vector<int64_t> bf16_sublayers = {};  // in spite of `fp8`
+
+    // Whether all work is the compute stream's. Then passes need no events, and can be replayed whole.
+    bool one_stream(int ranks) const { return ranks == 1 && !offload; }
 };

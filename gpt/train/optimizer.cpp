@@ -103,6 +103,7 @@ void Optimizer::issue_through(int stage) {
         for (const Piece& piece : pieces)
             if (piece.site == Site::host) update_on_host(piece);
 
+        if (layout_.one_stream) continue;
         if (offloaded_) machine_.order(Stream::upload, Stream::collective);
         if (!offloaded_ || pieces[0].is_matrix()) machine_.order(Stream::compute, Stream::collective);
         for (const Piece& piece : pieces) piece.gather(machine_.collectives, piece.weights);

@@ -40,11 +40,12 @@ void Trainer::backward(std::span<const Batch> micro_batches, int64_t targets) {
     }
     gradients_.measure();
 
-    machine_.order(Stream::compute, Stream::collective);
-    machine_.collectives.all_reduce(totals_);
-    if (scales_) machine_.collectives.all_gather(scales_.table());
-    machine_.order(Stream::collective, Stream::compute);
-
+    if (!layout_.one_stream) {
+        machine_.order(Stream::compute, Stream::collective);
+        machine_.collectives.all_reduce(totals_);
+        if (scales_) machine_.collectives.all_gather(scales_.table());
+        machine_.order(Stream::collective, Stream::compute);
+    }
     device.copy({&report().loss_sum, Type::f32, 1, 1}, loss_sum());
     if (!scales_) return;
     const Rescale rescale = scales_.rescale(squared_norm());
