@@ -197,6 +197,13 @@ struct AttentionBackward {
     bool operator==(const AttentionBackward&) const = default;
 };
 
+// Both in turn, or partly at once: an input's gradient with a plain Store, whose `out` is attention.dout.
+struct ProjectedAttentionBackward {
+    Matmul projection;
+    AttentionBackward attention;
+    bool operator==(const ProjectedAttentionBackward&) const = default;
+};
+
 // Attention for generation: row r is the token at positions[r], and sees the cache up to and including it.
 struct CachedAttention {
     Tensor q;             // [rows, heads * head_size]
@@ -287,6 +294,7 @@ struct Descend {
     Tensor squared_norm;
 };
 
-using Op = std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotatedMatmul,
-                        RotaryBackward, Attention, AttentionBackward, CachedAttention, CopyRows, Zero, Sum,
-                        Rescale, AdamW, Momentum, StackedMatmul, Descend>;
+using Op =
+    std::variant<Matmul, LogitsLoss, Embed, EmbedBackward, Norm, NormBackward, Rotary, RotatedMatmul,
+                 RotaryBackward, Attention, AttentionBackward, ProjectedAttentionBackward, CachedAttention,
+                 CopyRows, Zero, Sum, Rescale, AdamW, Momentum, StackedMatmul, Descend>;

@@ -20,6 +20,9 @@ inline Work work_of(const RotatedMatmul& op) { return work_of(op.projection); }
 inline Work work_of(const LogitsLoss& op) { return {2.0 * double(op.x.rows) * double(op.weight.size())}; }
 inline Work work_of(const Attention& op) { return {2.0 * double(op.q.size()) * double(op.length)}; }
 inline Work work_of(const AttentionBackward& op) { return {2.5 * work_of(op.forward).flops}; }
+inline Work work_of(const ProjectedAttentionBackward& op) {
+    return {work_of(op.projection).flops + work_of(op.attention).flops};
+}
 inline Work work_of(const Norm& op) { return moving(op.x, op.out, op.out.twin()); }
 inline Work work_of(const NormBackward& op) {
     return moving(op.x, op.dout, op.dresidual, op.dx, op.dx_fp8, op.dx_fp8.twin());

@@ -31,6 +31,9 @@ inline std::string name_of(const RotatedMatmul& op) { return name_of(op.projecti
 inline std::string name_of(const LogitsLoss& op) { return concat("logits and loss ", op.x.rows); }
 inline std::string name_of(const Attention&) { return "attention"; }
 inline std::string name_of(const AttentionBackward&) { return "attention backward"; }
+inline std::string name_of(const ProjectedAttentionBackward& op) {
+    return name_of(op.projection) + " + attention backward";
+}
 inline std::string name_of(const Norm& op) {
     return concat("norm ", op.x.rows, op.out.twin() ? " + twin" : "");
 }
@@ -51,6 +54,9 @@ inline double floor_seconds(const auto& op) {
     const Work work = work_of(op);
     return work.flops / (multiplies_fp8(op) ? fp8_flops_per_second : bf16_flops_per_second) +
            work.bytes / bytes_per_second;
+}
+inline double floor_seconds(const ProjectedAttentionBackward& op) {
+    return floor_seconds(op.projection) + floor_seconds(op.attention);
 }
 
 class Profiler : public ForwardingBackend {
@@ -79,7 +85,7 @@ public:
         std::ranges::sort(lines, {},
                           [](const auto& named) { return named.second.floor_ms - named.second.ms; });
         for (const auto& [name, line] : lines) {
-            std::println("    {:46} {:4} calls {:8.3f} ms, floor {:7.3f}", name, line.calls / repeats,
+            std::println("    {:52} {:4} calls {:8.3f} ms, floor {:7.3f}", name, line.calls / repeats,
                          line.ms, line.floor_ms);
         }
         timings_.clear();

@@ -40,6 +40,7 @@ struct DryRun : StageOwner {
             (is_fp8(a.type) ? fp8_flops : flops) += 2.0 * double(a.size() * cols);
         };
         if (auto* matmul = std::get_if<Matmul>(&op)) multiply(matmul->a.values, matmul->b.cols());
+        if (auto* both = std::get_if<ProjectedAttentionBackward>(&op)) count(both->projection);
         if (auto* head = std::get_if<LogitsLoss>(&op)) multiply(head->x, head->weight.rows);
         if (auto* copy = std::get_if<CopyRows>(&op)) copied += copy->from.size();
     }

@@ -53,6 +53,17 @@ void add_fp8_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix,
     CASE(prefix + "times_slopes_apart" + shape, times_slopes(t, backward, 0));
 }
 
+// Hopper takes the deltas in the matmul for the first three: part of a tile, several, and many for each
+// block.
+void add_projected_attention_cases(std::vector<OpCase>& cases, const std::string& prefix, Options precision) {
+    const Options options = precision | projected;
+    CASE(prefix + "two_heads", attention(t, 1, 128, {2, 2, 64}, options));
+    CASE(prefix + "grouped_documents", attention(t, 3, 128, {4, 2, 64}, options | documents));
+    CASE(prefix + "large", attention(t, 37, 256, {14, 14, 64}, options));
+    CASE(prefix + "padded", attention(t, 2, 100, {2, 2, 64}, options));
+    CASE(prefix + "head128", attention(t, 1, 128, {2, 1, 128}, options));
+}
+
 // The keys end inside a tile of columns in some of these, and at its edge in others.
 void add_rotated_matmul_cases(std::vector<OpCase>& cases, const std::string& prefix, Options precision) {
     for (const int64_t size : {64, 128}) {
@@ -129,6 +140,7 @@ void add_fp8_cases(std::vector<OpCase>& cases) {
         CASE(concat("rotary_fp8_gains_head", size), rotary(t, 77, {4, 2, size}, fp8 | gains));
     }
     add_rotated_matmul_cases(cases, "rotated_matmul_fp8_", fp8);
+    add_projected_attention_cases(cases, "projected_attention_fp8_", fp8);
     CASE("rotary_fp8_large", rotary(t, 5001, {3, 3, 128}, fp8 | gains));
     add_fp8_range_cases(cases, "rotary_fp8", [](Trial& t) { rotary(t, 40, {2, 2, 64}, fp8); });
 
@@ -246,6 +258,7 @@ std::vector<OpCase> op_cases() {
         CASE(concat("rotary_gains_head", size), rotary(t, 77, {4, 2, size}, gains));
     }
     add_rotated_matmul_cases(cases, "rotated_matmul_", 0);
+    add_projected_attention_cases(cases, "projected_attention_", 0);
     CASE("rotary_one_row", rotary(t, 1, {16, 8, 128}, gains | in_place));
     CASE("rotary_large", rotary(t, 1201, {16, 8, 128}, gains));
 

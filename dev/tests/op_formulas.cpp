@@ -329,6 +329,8 @@ void formula(const AttentionBackward& op) {
     }
 }
 
+void formula(const ProjectedAttentionBackward& op) { formula(op.projection), formula(op.attention); }
+
 void formula(const CopyRows& op) {
     const int64_t count =
         op.from_rows || op.to_rows ? std::max(op.from_rows.cols, op.to_rows.cols) : op.from.rows;

@@ -43,27 +43,31 @@ void Block::attention_backward(Tensor x, const ResidualGradient& residual, Kept 
     const Tensor qkv = device.operand(weights.qkv.weight, Role::in_weight, Twinned::yes);
     const Tensor out = device.operand(weights.out.weight, Role::out_weight, Twinned::yes);
     const Tensor attended = either(kept.attended_fp8, kept.attended), dmid = residual.dout();
-    const Tensor dattended = device.take(x, config.query_width());
     const Tensor dnormed = kept.mid;  // which nothing reads by then
 
     device.run(Matmul{transposed(dmid), attended, gradients.out.weight, Accumulate{}});
-    device.run(Matmul{dmid, out, dattended, Store{}});
-    const Tensor dqkv = qkv_gradient(dattended, kept, gradients);
+    const Tensor dqkv = qkv_gradient(dmid, out, kept, gradients);
     device.run(Matmul{transposed(dqkv), kept.normed, gradients.qkv.weight, Accumulate{gradients.qkv.bias}});
     device.run(Matmul{dqkv, qkv, dnormed, Store{}});
     device.run(norm.backward(weights.attention_norm, x, dnormed, residual.dx, gradients.attention_norm,
                              bias_below(), residual.dx_fp8));
 }
 
-// Back through attention and the rotation. Whichever is the last to touch a part rounds it to FP8.
-Tensor Block::qkv_gradient(Tensor dattended, const Kept& kept, const Modules& gradients) const {
+// Back through the output projection, attention and the rotation. Whichever is the last to touch a part
+// rounds it to FP8.
+Tensor Block::qkv_gradient(Tensor dmid, Tensor out_weight, const Kept& kept, const Modules& gradients) const {
     const int64_t q = config.query_width(), kv = config.kv_width();
+    const Tensor dattended = device.take(kept.attended, q);
     const Tensor dqkv = device.take(dattended, q + 2 * kv, Role::dproduct), dqk = dqkv.col_range(0, q + kv);
     const Tensor drotated = device.fp8() && config.rotary() ? device.take(dattended, q + kv) : dqk;
 
-    device.run(AttentionBackward{attention(kept), dattended, drotated.col_range(0, q),
-                                 drotated.col_range(q, kv), dqkv.col_range(q + kv, kv),
-                                 take_statistics(dattended)});
+    const AttentionBackward backward{attention(kept),
+                                     dattended,
+                                     drotated.col_range(0, q),
+                                     drotated.col_range(q, kv),
+                                     dqkv.col_range(q + kv, kv),
+                                     take_statistics(dattended)};
+    device.run(ProjectedAttentionBackward{{dmid, out_weight, dattended, Store{}}, backward});
     if (config.rotary())
         device.run(RotaryBackward{rotary(kept), drotated, gradients.query_norm.weight,
                                   gradients.key_norm.weight, device.fp8() ? dqk : Tensor{}});

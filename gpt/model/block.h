@@ -57,7 +57,7 @@ private:
     void attention_forward(Tensor x, Tensor mid, Kept kept) const;
     void attention_backward(Tensor x, const ResidualGradient& residual, Kept kept, const Modules& gradients,
                             const BiasBelow& bias_below) const;
-    Tensor qkv_gradient(Tensor dattended, const Kept& kept, const Modules& gradients) const;
+    Tensor qkv_gradient(Tensor dmid, Tensor out_weight, const Kept& kept, const Modules& gradients) const;
     void attend_to_cache(const Kept& kept) const;
     void take_attended(Kept& kept, Tensor x) const;
     void take_missing(Kept& kept, Tensor x) const;

@@ -46,6 +46,9 @@ double attention_seconds(const Work& work, const Attention& op) {
 }
 double op_seconds(const Attention& op) { return attention_seconds(work_of(op), op); }
 double op_seconds(const AttentionBackward& op) { return 1.2 * attention_seconds(work_of(op), op.forward); }
+double op_seconds(const ProjectedAttentionBackward& op) {
+    return op_seconds(op.projection) + launch_seconds + op_seconds(op.attention);
+}
 
 template <class Other>
 double op_seconds(const Other& op) {

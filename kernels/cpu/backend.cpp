@@ -163,6 +163,11 @@ private:
         dispatch(op.rotary, stream);
     }
 
+    void dispatch(const ProjectedAttentionBackward& op, Stream stream) {
+        dispatch(op.projection, stream);
+        dispatch(op.attention, stream);
+    }
+
     void submit(Stream stream, std::function<void()> task) {
         stream == Stream::compute ? task() : worker(stream).push(std::move(task));
     }

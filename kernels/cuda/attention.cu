@@ -1,4 +1,6 @@
 // Chooses each attention pass's engine and tile shape. Heads narrower than 64 or 128 are padded with zeros.
+#include "kernels/cuda/attention.cuh"
+
 #include <algorithm>
 
 #include "kernels/cuda/attention_hopper.cuh"
@@ -81,26 +83,40 @@ void launch(const Queue& queue, const Attention& op) {
     forward_pass(queue, p, {{op.q}, {op.k, op.v}});
 }
 
-void launch(const Queue& queue, const AttentionBackward& op) {
-    const Attention& forward = op.forward;
-    const Matrices by_queries{{forward.q, op.dout}, {forward.k, forward.v}};
-    const Matrices by_keys{{forward.k, forward.v}, {forward.q, op.dout}};
-    Problem p = describe_problem(forward);
-    p.deltas = op.deltas.as<float>(), p.out = forward.out, p.dout = op.dout;
+static Problem describe_backward(const Queue& queue, const AttentionBackward& op) {
+    Problem p = describe_problem(op.forward);
+    p.deltas = op.deltas.as<float>(), p.out = op.forward.out, p.dout = op.dout;
     p.wave = wave_of(queue, p, p.group);
-
-    // One pass is the faster only where the workspace holds the sums of two waves, and of many heads.
     static_assert(Queue::workspace_bytes / piece_bytes < Queue::counter_count);
     const int slots = Queue::workspace_bytes / (p.group * head_elements(p) * sizeof(float));
-    if (queue.hopper && p.head_size <= piece_cols && slots >= std::max(2 * p.wave, 32)) {
-        p.sums = {static_cast<float*>(queue.workspace), queue.counters + 1, slots};
+    p.sums = {static_cast<float*>(queue.workspace), queue.counters + 1, slots};
+    return p;
+}
+
+static Matrices by_keys(const AttentionBackward& op) {
+    return {{op.forward.k, op.forward.v}, {op.forward.q, op.dout}};
+}
+
+// One pass is the faster only where the workspace holds the sums of two waves, and of many heads.
+bool suits_single_pass(const Queue& queue, const AttentionBackward& op) {
+    const Problem p = describe_backward(queue, op);
+    return queue.hopper && p.head_size <= piece_cols && p.sums.slots >= std::max(2 * p.wave, 32);
+}
+
+void launch_single_pass(const Queue& queue, const AttentionBackward& op) {
+    single_pass(queue, with_gradients(describe_backward(queue, op), {op.dk, op.dv, op.dq}), by_keys(op));
+}
+
+void launch(const Queue& queue, const AttentionBackward& op) {
+    const Problem p = describe_backward(queue, op);
+    if (suits_single_pass(queue, op)) {
         constexpr int block_rows = block_threads / warp_lanes * warp_rows;
         launch_overlapped(deltas_kernel, p.sequences * p.heads * (p.padded_length / block_rows),
                           block_threads, 0, queue, p);
-        return single_pass(queue, with_gradients(p, {op.dk, op.dv, op.dq}), by_keys);
+        return launch_single_pass(queue, op);
     }
     Problem queries = with_gradients(p, {op.dq});
     queries.wave = wave_of(queue, p, 1);
-    query_pass(queue, queries, by_queries);
-    key_value_pass(queue, with_gradients(p, {op.dk, op.dv}), by_keys);
+    query_pass(queue, queries, {{op.forward.q, op.dout}, {op.forward.k, op.forward.v}});
+    key_value_pass(queue, with_gradients(p, {op.dk, op.dv}), by_keys(op));
 }

@@ -53,6 +53,7 @@ void launch(const Queue& queue, const RotatedMatmul& op);
 void launch(const Queue& queue, const RotaryBackward& op);
 void launch(const Queue& queue, const Attention& op);
 void launch(const Queue& queue, const AttentionBackward& op);
+void launch(const Queue& queue, const ProjectedAttentionBackward& op);
 void launch(const Queue& queue, const CachedAttention& op);
 void launch(const Queue& queue, const CopyRows& op);
 void launch(const Queue& queue, const Zero& op);

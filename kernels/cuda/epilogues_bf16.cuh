@@ -57,12 +57,7 @@ struct Combine : Epilogue {
     }
 
     __device__ void start(auto& sums, Tile tile, auto& patches) const {
-#pragma unroll
-        for (int nth = 0; nth < load_slots; ++nth) patches.request(nth, other, box(tile, nth));
-#pragma unroll
-        for (int nth = load_slots; nth < total; ++nth) {
-            if (elect_one()) prefetch_box(other, box(tile, nth));
-        }
+        patches.template request_first<total>(other, [&](int nth) { return box(tile, nth); });
         Multiply ? clear(sums) : bias.fill(sums, tile);
     }
 

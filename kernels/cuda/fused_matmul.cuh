@@ -19,12 +19,15 @@ struct Inputs {
     static constexpr Type a_type = A, b_type = B;
     static constexpr Depth a_depth = ADepth, b_depth = BDepth;
     static constexpr bool fp8 = is_fp8(A), promotes = A == Type::e5m2 || B == Type::e5m2;
+    static constexpr int own_bands = promotes ? 1 : bands;  // of a tile, that one warpgroup has
     static_assert(!fp8 || (BDepth == Depth::across && (ADepth == Depth::across || promotes)));
 };
 
 template <Depth A, Depth B>
 using Bf16Inputs = Inputs<Type::bf16, A, Type::bf16, B>;
 using Fp8Forward = Inputs<Type::e4m3, Depth::across, Type::e4m3, Depth::across>;
+template <Depth A = Depth::across>
+using Fp8Backward = Inputs<Type::e5m2, A, Type::e4m3, Depth::across>;
 
 constexpr int stage_depth(Type type) { return panel_row_bytes / size_of(type); }
 constexpr int square_bytes = panel_cols * panel_row_bytes, multiplying_warps = 8;
@@ -50,7 +53,7 @@ struct Problem {
 
 template <class In, class Epilogue>
 class Kernel {
-    static constexpr int own_bands = In::promotes ? 1 : bands, depth = stage_depth(In::a_type);
+    static constexpr int own_bands = In::own_bands, depth = stage_depth(In::a_type);
     static constexpr int b_cols = Epilogue::cols / panel_cols * panel_cols;
     static constexpr int a_bytes = bands * square_bytes, loaded_bytes = a_bytes + b_cols * panel_row_bytes;
     static constexpr int stage_bytes = round_up(a_bytes + Epilogue::cols * panel_row_bytes,

@@ -6,9 +6,6 @@
 namespace fused {
 namespace {
 
-template <Depth A = Depth::across>
-using Fp8Backward = Inputs<Type::e5m2, A, Type::e4m3, Depth::across>;
-
 // The rows of b that give the product's columns.
 Tensor b_rows(const Matmul& op) { return op.b.transposed ? op.b.values : op.b.values.twin(); }
 

@@ -24,6 +24,17 @@ public:
         load_box(load_slot(nth), map, box, loaded_[nth % load_slots]);
     }
 
+    // Requests as many of a tile's patches as there are slots, and has the others brought into the cache.
+    template <int Total>
+    __device__ void request_first(const CUtensorMap& map, const auto& box_of) {
+#pragma unroll
+        for (int nth = 0; nth < load_slots; ++nth) request(nth, map, box_of(nth));
+#pragma unroll
+        for (int nth = load_slots; nth < Total; ++nth) {
+            if (elect_one()) prefetch_box(map, box_of(nth));
+        }
+    }
+
     // Returns where the patch lies.
     __device__ uint32_t receive(int nth) {
         loaded_[nth % load_slots].wait(parity_);

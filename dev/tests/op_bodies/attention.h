@@ -1,7 +1,7 @@
 // Attention, in training and in generation.
 #pragma once
 
-#include "dev/tests/op_bodies/common.h"
+#include "dev/tests/op_bodies/matmul.h"
 
 namespace op_bodies {
 
@@ -44,7 +44,14 @@ inline void run_attention(Trial& trial, Tensor qkv, Tensor dout, Tensor out, Ten
         return part(narrowed && (i == 2 || !(options & only_dv)) ? narrowed : dqkv, i);
     };
     trial.run(forward);
-    trial.run(AttentionBackward{forward, dout, dpart(0), dpart(1), dpart(2), statistics()});
+    const AttentionBackward backward{forward, dout, dpart(0), dpart(1), dpart(2), statistics()};
+    if (options & projected) {
+        const Product p{dout.rows, wide, 176, "nn", options & fp8, options & fp8 ? fp8 | twin : 0};
+        trial.run(ProjectedAttentionBackward{p.op(trial, dout, epilogue::Store{}), backward});
+        trial.expect("dout", dout);
+    } else {
+        trial.run(backward);
+    }
 
     // The gradient of a score is a difference from dout . out, and out is rounded. When one key takes nearly
     // all the weight, the difference is several times smaller than its terms. With one key it is zero.
@@ -63,7 +70,8 @@ inline void attention(Trial& trial, int64_t sequences, int64_t length, Heads hea
     const int64_t rows = sequences * length, wide = heads.query * heads.size;
     const Tensor qkv =
         trial.input(trial.normal(rows, wide + 2 * heads.shared * heads.size, options & sharp ? 6 : 1));
-    const Tensor dout = trial.input(trial.normal(rows, wide));
+    const Tensor dout =
+        options & projected ? trial.output(rows, wide) : trial.input(trial.normal(rows, wide));
     run_attention(trial, qkv, dout, trial.output(rows, wide), trial.output(rows, qkv.cols), length, heads,
                   options, rows);
 }

@@ -30,6 +30,7 @@ enum Option : unsigned {
     fp8 = 1 << 17,
     twin = 1 << 18,
     only_dv = 1 << 19,
+    projected = 1 << 20,
 };
 using Options = unsigned;
 
