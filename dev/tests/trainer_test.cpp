@@ -281,6 +281,23 @@ TEST_P(TrainerTest, ReplayingChangesNoBit) {
         }
 }
 
+TEST_P(TrainerTest, ARunTooLongForAGraphIsStillQueuedWhole) {
+    Arena arena(*backend, 1 << 10);
+    const Tensor one = arena.take(Type::f32, 1, 1), total = arena.take(Type::f32, 1, 1);
+    float value = 1;
+    const Tensor on_host{&value, Type::f32, 1, 1};
+    ReplayingBackend replaying(*backend);
+    replaying.copy(one, on_host, Stream::compute);
+    replaying.run(Zero{total}, Stream::compute);
+    for (int round = 0; round < 5; ++round) {
+        replaying.finish_all();
+        for (int i = 0; i < 5000; ++i) replaying.run(Sum{one, false, total}, Stream::compute);
+    }
+    replaying.copy(on_host, total, Stream::compute);
+    replaying.finish_all();
+    EXPECT_EQ(value, 25'000);
+}
+
 TEST_P(TrainerTest, GenerationBetweenReplayedStepsGivesTheSameText) {
     const auto texts = [&](Backend& on) {
         Rig rig(on, *alone, small_config(true), plain(1));

@@ -169,11 +169,18 @@ public:
             throw;
         }
         check(cudaStreamEndCapture(stream, &graph), "capturing a graph");
+        const std::shared_ptr<CUgraph_st> description(graph, cudaGraphDestroy);
+        size_t nodes = 0;
+        check(cudaGraphGetNodes(graph, nullptr, &nodes), "capturing a graph");
+        if (graph_nodes_ + nodes > most_graph_nodes) return work;
+
         cudaGraphExec_t built = nullptr;
-        const cudaError_t status = cudaGraphInstantiate(&built, graph);
-        cudaGraphDestroy(graph);
-        check(status, "building a graph");
-        return [this, replay = std::shared_ptr<CUgraphExec_st>(built, cudaGraphExecDestroy)] {
+        check(cudaGraphInstantiate(&built, graph), "building a graph");
+        graph_nodes_ += nodes;
+        const auto destroy = [this, nodes](cudaGraphExec_t done) {
+            cudaGraphExecDestroy(done), graph_nodes_ -= nodes;
+        };
+        return [this, replay = std::shared_ptr<CUgraphExec_st>(built, destroy)] {
             check(cudaGraphLaunch(replay.get(), queue(Stream::compute).stream), "launching a graph");
         };
     }
@@ -186,6 +193,10 @@ public:
 private:
     // The current device belongs to the thread, and any thread may call.
     void select_device() const { check(cudaSetDevice(device_), "opening the GPU"); }
+
+    // Each takes some KiB of device memory, which must fit in what a plan allows for the context.
+    static constexpr size_t most_graph_nodes = 4096;
+    size_t graph_nodes_ = 0;
 
     int device_;
     DeviceInfo info_;
