@@ -1,6 +1,9 @@
 // Times layers and whole passes on the GPU, with random inputs.
 //
-//   bench [--ops] [--portable] CASE...        --ops adds each op's time and its floor
+//   bench [--ops] [--portable] [--queued] CASE...
+//
+//   --ops                                     adds each op's time and its floor
+//   --queued                                  launches kernels one by one, with no graphs
 //
 //   head ROWS WIDTH VOCAB TILE
 //   mlp ROWS WIDTH TILE
@@ -24,7 +27,8 @@ namespace {
 
 class Bench : StageOwner {
 public:
-    Bench(CudaPath path, bool shows_ops) : card_(open_cuda(0, path)), shows_ops_(shows_ops) {
+    Bench(CudaPath path, bool queued, bool shows_ops)
+        : card_(open_cuda(0, path)), gpu_(queued ? *card_ : replaying_), shows_ops_(shows_ops) {
         std::normal_distribution<float> normal;
         std::vector<float> values(noise_size);
         for (float& value : values) value = normal(random_);
@@ -236,7 +240,7 @@ private:
     static constexpr int64_t spare_bytes = 512 << 20;  // for the kernels' code and the graphs
     std::unique_ptr<Backend> card_;
     ReplayingBackend replaying_{*card_};
-    Backend& gpu_ = replaying_;
+    Backend& gpu_;
     Profiler profiler_{gpu_};
     Arena arena_{gpu_, gpu_.info().free_bytes - spare_bytes};
     bool shows_ops_;
@@ -249,7 +253,8 @@ private:
 
 int main(int argc, char** argv) try {
     std::deque<std::string> words(argv + 1, argv + argc);
-    const bool shows_ops = std::erase(words, "--ops"), portable = std::erase(words, "--portable");
+    const bool shows_ops = std::erase(words, "--ops"), portable = std::erase(words, "--portable"),
+               queued = std::erase(words, "--queued");
     const auto word = [&] {
         require(!words.empty(), "a case is missing or cut short; the top of dev/bench/layers.cpp lists them");
         std::string first = words.front();
@@ -258,7 +263,7 @@ int main(int argc, char** argv) try {
     };
     const auto number = [&] { return int64_t(std::stoll(word())); };
 
-    Bench bench(portable ? CudaPath::portable : CudaPath::fastest, shows_ops);
+    Bench bench(portable ? CudaPath::portable : CudaPath::fastest, queued, shows_ops);
     do {  // braces, unlike parentheses, take their arguments in order
         const std::string kind = word();
         if (kind == "bf16" || kind == "fp8") {
