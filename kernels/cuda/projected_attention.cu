@@ -11,7 +11,7 @@ namespace {
 // A patch is 16 rows of one head of one sequence.
 template <int Bands>
 struct Deltas : Epilogue {
-    static constexpr int load_slots = cols / panel_cols, total = Bands * load_slots;
+    static constexpr int load_slots = cols / panel_cols;
     CUtensorMap dout, out;
     float* deltas;  // [sequences, heads, length]
     unsigned sequences, heads, length;
@@ -19,11 +19,12 @@ struct Deltas : Epilogue {
     __device__ static Box box(Tile tile, int nth) { return tile.patch(nth / load_slots, nth % load_slots); }
 
     __device__ void start(auto& sums, Tile tile, auto& patches) const {
-        patches.template request_first<total>(out, [&](int nth) { return box(tile, nth); });
+        patches.template request_first<Bands * load_slots>(out, [&](int nth) { return box(tile, nth); });
         clear(sums);
     }
 
     __device__ void finish(auto& sums, Tile tile, auto& patches) const {
+        constexpr int total = Bands * load_slots;
 #pragma unroll
         for (int nth = 0; nth < total; ++nth) {
             uint32_t out_pairs[patch_pairs], dout_pairs[patch_pairs];
