@@ -7,7 +7,7 @@
 // An FP8 run keeps the compute type for all but the matmuls' operands. Fields that may be FP8 say so. Such a
 // matrix has a multiple of 16 columns and any number of rows, and its twin a stride that 16 divides.
 //
-// Ops that can be compared may be replayed as a graph. Those of an update cannot, as each step has its own.
+// Only ops that have an == are replayed as graphs. Those whose settings change with each step have none.
 #pragma once
 
 #include <variant>
